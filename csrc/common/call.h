@@ -1,0 +1,67 @@
+// One call of an operator: the current back end's Device, plus checked index arguments.
+#pragma once
+
+#ifdef __CUDACC__
+#include "cuda/device.cuh"
+#else
+#include "cpu/device.h"
+#endif
+
+namespace paddle_ops {
+
+// When bad indices are reported. The CPU always raises at once; on CUDA that takes a host sync,
+// so most operators leave it to an assertion in the kernel.
+enum class Report { kInKernel, kAtOnce };
+
+enum class Slack { kRefused, kAllowed };
+
+class Call : public Device {
+ public:
+  using Device::Device;
+
+  // An output that is written whole.
+  Matrix result(const char* name, const Tensor& tensor, Shape shape = {}) {
+    const Matrix matrix = output(name, tensor, shape);
+    prepare_to_fill(matrix.data, matrix.rows * matrix.width * tensor.element_size());
+    return matrix;
+  }
+
+  Segments segments(const char* name, const Tensor& offsets, int64_t entries,
+                    Slack slack = Slack::kRefused, Report report = Report::kInKernel) {
+    const int64_t* data = index_array<int64_t>(name, offsets);
+    require(data != nullptr, name, " is empty, expected at least the leading 0");
+    Segments segments{data, offsets.size(0) - 1, entries, slack == Slack::kAllowed, entries};
+    require(segments.count > 0 || entries == 0 || segments.allows_slack, name,
+            " has one entry, expected it to start at 0 and end at ", entries);
+    if (!kOnGpu || report == Report::kAtOnce) validate(name, segments);
+    return segments;
+  }
+
+  template <class Index = int32_t>
+  IndexList<Index> indices(const char* name, const Tensor& tensor, int64_t count, int64_t limit,
+                           Report report = Report::kInKernel) {
+    const IndexList<Index> list{index_array<Index>(name, tensor, count),
+                                greater<int64_t>(limit, 0)};
+    if (!kOnGpu || report == Report::kAtOnce) validate(name, list, count);
+    return list;
+  }
+
+  // Where each of `count` entries stands in the caller's order.
+  Indices order(const OptionalTensor& tensor, int64_t count) {
+    return tensor ? indices("order", *tensor, count, count) : Indices{};
+  }
+};
+
+inline int64_t count_of(const char* name, const Tensor& tensor) {
+  require(tensor.dim() == 1, name, " must have one dimension");
+  return tensor.size(0);
+}
+
+// The length of a list whose positions are stored as int32.
+inline int64_t entry_count(const char* name, const Tensor& tensor) {
+  const int64_t count = count_of(name, tensor);
+  require(count <= kMaxIndex, name, " has ", count, " entries, but the limit is ", kMaxIndex);
+  return count;
+}
+
+}  // namespace paddle_ops

@@ -1,0 +1,2 @@
+// The operators on indices, compiled for the CPU.
+#include "ops/indexing.h"

@@ -1,0 +1,2 @@
+// The optimizer steps, compiled for the CPU.
+#include "ops/update_rows.h"

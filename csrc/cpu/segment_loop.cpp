@@ -1,0 +1,264 @@
+// Cuts segments into tasks and blocks, and feeds each block to the tile kernels.
+#include "cpu/segment_loop.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "cpu/tile.h"
+
+namespace paddle_ops {
+namespace {
+
+constexpr int64_t kBlockBytes = 8 << 10;   // Reduced rows waiting for an epilogue stay in L1.
+constexpr int64_t kCachedBytes = 1 << 20;  // A larger source is worth prefetching.
+constexpr int64_t kSegmentCost = 4;        // Starting and storing a segment, in entries.
+constexpr int64_t kEntryCost = 8;          // Fetching an entry's index and weight, in elements.
+
+template <class T>
+using TileChooser = TileShape<T> (*)(int64_t, int64_t);
+
+template <class T>
+TileChooser<T> chooser_for(Reduction reduction, bool dots, bool masked) {
+  if (reduction == Reduction::kMax) return choose_tile<T, kMax>;
+  if (masked) return dots ? choose_tile<T, kDot | kMasked> : choose_tile<T, kSum | kMasked>;
+  if (reduction == Reduction::kNone) return choose_tile<T, kDot>;
+  return dots ? choose_tile<T, kSum | kDot> : choose_tile<T, kSum>;
+}
+
+template <class T>
+Matrix from(const Matrix& matrix, int64_t row, int64_t column) {
+  return matrix ? Matrix{matrix.row<T>(row) + column, 0, 0, matrix.stride} : Matrix{};
+}
+
+template <class T>
+class Loop {
+  using A = Acc<T>;
+
+  // Whatever form the entries come in, the tiles get them as plain arrays.
+  struct alignas(64) Workspace {
+    A weights[kChunk], dots[kChunk], unfolded[kChunk * 16 / sizeof(A)];
+    int32_t rows[kChunk + kPrefetchDistance], positions[kChunk];
+  };
+
+ public:
+  Loop(Call& call, const Gather& gather, Reduction reduction, const Sink& sink, const Dots& dots)
+      : call_(call),
+        gather_(gather),
+        segments_(gather.segments),
+        reduction_(reduction),
+        sink_(sink),
+        dots_(dots),
+        width_(gather.source.width) {
+    const auto choose = chooser_for<T>(reduction, dots.out, bool(gather.winners));
+    const int64_t head_width = gather.head_width();
+    for (int64_t column = 0; column < head_width; column += shapes_.back().columns) {
+      shapes_.push_back(choose(head_width, head_width - column));
+    }
+  }
+
+  void run() {
+    const int64_t used = segments_.offsets[segments_.count], slots = segments_.slots();
+    const int64_t cost = used + kSegmentCost * segments_.count;
+    const double elements = double(cost) * (width_ + kEntryCost);
+    const Schedule chunks(slots, elements), firsts(segments_.count, elements);
+    const int64_t workers = greater(chunks.workers, firsts.workers);
+    const bool buffered = reduction_ != Reduction::kNone && !sink_.direct;
+    const int64_t block_rows = buffered ? 1 + kBlockBytes / (sizeof(A) * (width_ + 1)) : kChunk;
+
+    Workspace* workspaces = call_.scratch<Workspace>(workers);
+    const Block partial = allocate(slots), buffer = allocate(buffered ? workers * block_rows : 0);
+
+    chunks.run([&](int64_t task, int64_t worker) {
+      for (int64_t slot = chunks.start(task, slots); slot < chunks.start(task + 1, slots); ++slot) {
+        const Segment chunk = segments_.later_chunk(slot);
+        if (chunk.length() > 0) reduce_chunk(workspaces[worker], chunk, rows_of(partial, slot));
+      }
+    });
+
+    const auto first_of = [&](int64_t task) {
+      const int64_t share = firsts.start(task, cost);
+      return first_where(0, segments_.count, [&](int64_t s) {
+        return segments_.offsets[s] + kSegmentCost * s >= share;
+      });
+    };
+    firsts.run([&](int64_t task, int64_t worker) {
+      for (int64_t first = first_of(task), stop = first_of(task + 1), last; first < stop;
+           first = last) {
+        last = end_of_block(first, lesser(stop, first + block_rows));
+        Block block = buffered ? rows_of(buffer, worker * block_rows)
+                               : Block{.values = from<A>(sink_.direct, first, 0)};
+        block.first = first, block.last = last;
+        if (buffered) sink_.prefetch(first, last);
+        if (const Segment segment = segments_[first]; segment.length() > kChunk) {
+          reduce_chunk(workspaces[worker], segment.first_chunk(), block);
+          segment.for_later_slots([&](int64_t slot) { combine(block, rows_of(partial, slot)); });
+        } else {
+          reduce(workspaces[worker], segments_.offsets + first, block);
+        }
+        if (buffered) sink_.finish(block);
+      }
+    });
+
+    if (dots_.out && !dots_.accumulate) {
+      for (int64_t e = used; e < segments_.entries; ++e) {
+        std::fill_n(static_cast<T*>(dots_.out) + gather_.order[e] * gather_.heads, gather_.heads,
+                    T(0));
+      }
+    }
+  }
+
+ private:
+  Block allocate(int64_t rows) {
+    Block block{};
+    const int64_t stride = ceil_div(width_, 4) * 4;
+    if (rows == 0 || reduction_ == Reduction::kNone) return block;
+    block.values = {call_.scratch<A>(rows * stride), rows, width_, stride};
+    if (reduction_ == Reduction::kMax) {
+      block.entries = {call_.scratch<int32_t>(rows * stride), rows, width_, stride};
+    }
+    return block;
+  }
+
+  static Block rows_of(const Block& block, int64_t row) {
+    return {0, 0, from<A>(block.values, row, 0), from<int32_t>(block.entries, row, 0)};
+  }
+
+  // A block holds at most kChunk entries, or one long segment.
+  int64_t end_of_block(int64_t first, int64_t stop) const {
+    const int64_t* offsets = segments_.offsets;
+    const int64_t limit = offsets[first] + kChunk;
+    int64_t last = first + 1;
+    while (last + 8 <= stop && offsets[last + 8] <= limit) last += 8;
+    while (last < stop && offsets[last + 1] <= limit) ++last;
+    return last;
+  }
+
+  void reduce_chunk(Workspace& workspace, const Segment& chunk, Block block) const {
+    const int64_t bounds[] = {chunk.begin, chunk.end};
+    block.first = chunk.index, block.last = chunk.index + 1;
+    reduce(workspace, bounds, block);
+  }
+
+  [[gnu::noinline]] void reduce(Workspace& workspace, const int64_t* bounds,
+                                const Block& block) const {
+    const int64_t begin = bounds[0], count = bounds[block.last - block.first] - begin;
+    const int64_t first_row = gather_.rows ? 0 : begin;
+    Tile<T> tile{.bounds = bounds, .segments = block.last - block.first};
+    tile.rows = as_array(gather_.rows, workspace.rows, begin, count, kPrefetchDistance, 0);
+    tile.prefetches = gather_.source.rows * width_ * int64_t(sizeof(T)) > kCachedBytes;
+    tile.dots = workspace.dots, tile.unfolded = workspace.unfolded;
+    tile.winners_by_segment = gather_.winners_by_segment;
+    if (gather_.winners) {
+      tile.positions = as_array(gather_.order, workspace.positions, begin, count, 0, begin);
+    }
+
+    for (int64_t head = 0, column = 0; head < gather_.heads; ++head) {
+      if (reduction_ != Reduction::kNone)
+        tile.weights = weights(workspace.weights, begin, count, head);
+      if (dots_.out) std::fill_n(workspace.dots, count, A(0));
+      for (const TileShape<T>& shape : shapes_) {
+        const int64_t owner = gather_.winners_by_segment ? block.first : first_row;
+        tile.source = from<T>(gather_.source, first_row, column);
+        tile.results = from<A>(block.values, 0, column);
+        tile.best = from<int32_t>(block.entries, 0, column);
+        tile.held = from<T>(dots_.held, block.first, column);
+        tile.winners = from<int32_t>(gather_.winners, owner, column);
+        tile.last_column = shape.last_column, tile.overlap = shape.overlap;
+        shape.run(tile);
+        column += shape.columns;
+      }
+      if (dots_.out) store_dots(workspace.dots, begin, count, head);
+    }
+  }
+
+  // list[begin...], readable `spare` entries past `count`. The identity counts from `start`.
+  const int32_t* as_array(const Indices& list, int32_t* buffer, int64_t begin, int64_t count,
+                          int64_t spare, int32_t start) const {
+    if (!list) {
+      std::iota(buffer, buffer + count + spare, start);
+    } else if (begin + count + spare <= segments_.entries) {
+      return list.data + begin;
+    } else {
+      std::fill_n(std::copy_n(list.data + begin, count, buffer), spare, 0);
+    }
+    return buffer;
+  }
+
+  const A* weights(A* __restrict buffer, int64_t begin, int64_t count, int64_t head) const {
+    const T* all = static_cast<const T*>(gather_.weights);
+    const int64_t heads = gather_.heads;
+    if (!all) {
+      std::fill_n(buffer, count, A(1));
+    } else if (const int32_t* order = gather_.order.data) {
+      for (int64_t e = 0; e < count; ++e)
+        store(buffer + e, load<1>(all + order[begin + e] * heads + head));
+    } else if (heads > 1) {
+      for (int64_t e = 0; e < count; ++e)
+        store(buffer + e, load<1>(all + (begin + e) * heads + head));
+    } else {
+      if constexpr (std::is_same_v<T, A>) {
+        if (!gather_.negated) return all + begin;
+      }
+      Team<T>{}.columns(
+          count, [&]<int N>(Lanes<N>, int64_t e) { store(buffer + e, load<N>(all + begin + e)); });
+    }
+    if (gather_.negated) std::transform(buffer, buffer + count, buffer, std::negate<>());
+    return buffer;
+  }
+
+  void store_dots(const A* dots, int64_t begin, int64_t count, int64_t head) const {
+    T* out = static_cast<T*>(dots_.out) + head;
+    const int64_t heads = gather_.heads;
+    const Indices order = gather_.order;
+    const auto put = [accumulate = dots_.accumulate]<int N>(T* to, const Vec<A, N>& dot) {
+      store(to, accumulate ? dot + load<N>(to) : dot);
+    };
+    if (order || heads > 1) {
+      for (int64_t e = 0; e < count; ++e) put(out + order[begin + e] * heads, load<1>(dots + e));
+    } else {
+      Team<T>{}.columns(
+          count, [&]<int N>(Lanes<N>, int64_t e) { put(out + begin + e, load<N>(dots + e)); });
+    }
+  }
+
+  // Folds a later chunk's result into the first's.
+  void combine(const Block& total, const Block& later) const {
+    if (reduction_ == Reduction::kNone) return;
+    A *values = total.values.row<A>(0), *more = later.values.row<A>(0);
+    Team<T>{}.columns(width_, [&]<int N>(Lanes<N>, int64_t c) {
+      if (reduction_ == Reduction::kSum)
+        return store(values + c, load<N>(values + c) + load<N>(more + c));
+      int32_t *entries = total.entries.row<int32_t>(0), *others = later.entries.row<int32_t>(0);
+      Best<A, N> best{load<N>(values + c), load_as<IntLike<A>, N>(entries + c)};
+      best.challenge({load<N>(more + c), load_as<IntLike<A>, N>(others + c)});
+      store(values + c, best.value);
+      store(entries + c, best.entry);
+    });
+  }
+
+  Call& call_;
+  const Gather& gather_;
+  const Segments& segments_;
+  const Reduction reduction_;
+  const Sink& sink_;
+  const Dots& dots_;
+  const int64_t width_;
+  std::vector<TileShape<T>> shapes_;
+};
+
+}  // namespace
+
+template <class T>
+void run_segment_loop(Call& call, const Gather& gather, Reduction reduction, const Sink& sink,
+                      const Dots& dots) {
+  if (gather.source.width == 0) reduction = Reduction::kNone;
+  if (reduction == Reduction::kNone && !dots.out) return;
+  Loop<T>(call, gather, reduction, sink, dots).run();
+}
+
+template void run_segment_loop<float>(Call&, const Gather&, Reduction, const Sink&, const Dots&);
+template void run_segment_loop<double>(Call&, const Gather&, Reduction, const Sink&, const Dots&);
+template void run_segment_loop<Half>(Call&, const Gather&, Reduction, const Sink&, const Dots&);
+template void run_segment_loop<BFloat16>(Call&, const Gather&, Reduction, const Sink&, const Dots&);
+
+}  // namespace paddle_ops

@@ -1,0 +1,232 @@
+// Sequence convolution as matrix products over lists of row pointers. No window is ever copied,
+// and taps that would read zeros are left out of the lists. CUDA uses library GEMMs on tiles.
+#include <algorithm>
+
+#include "ops/window.h"
+
+namespace paddle_ops {
+namespace {
+
+// A tile of kRows x kRegisters accumulators, plus one row of the right operand, fills the
+// registers.
+constexpr int kRows = 6, kRegisters = kRegisterBytes == 64 ? 4 : 2;
+constexpr int64_t kBlockRows = 240;  // Rows per pass over the weights; their results stay in L2.
+constexpr int64_t kDepth = 128;      // Keeps a panel of the right operand in L1.
+
+template <class A>
+constexpr int kPanel = kRegisters * kRegisterLanes<A>;
+
+// sums[r][0:count] += left(r, k) * panel[k] for k < depth.
+template <class A, int N, class Left>
+KERNEL_INLINE void multiply_tile(A* const (&sums)[kRows], Left left, const A* panel,
+                                 int64_t depth) {
+  Vec<A, N> tile[kRows] = {};
+  for (int64_t k = 0; k < depth; ++k) {
+    const Vec<A, N> right = load<N>(panel + k * N);
+    UNROLL for (int r = 0; r < kRows; ++r) tile[r] = tile[r] + right * left(r, k);
+  }
+  UNROLL for (int r = 0; r < kRows; ++r) store(sums[r], load<N>(sums[r]) + tile[r]);
+}
+
+// Calls f(Lanes<N>) with the panel width for `width` columns: narrow results waste fewer lanes.
+template <class A, class F>
+void with_panel(int64_t width, F f) {
+  if (ceil_div(width, kRegisterLanes<A>) * 2 <= kRegisters) return f(Lanes<kRegisterLanes<A>>{});
+  f(Lanes<kPanel<A>>{});
+}
+
+// Copies up to N columns, and zeros for those past the end of the row.
+template <int N, class A>
+KERNEL_INLINE void pack_row(A* to, const A* from, int64_t available) {
+  if (available >= N) return store(to, load<N>(from));
+  std::fill(std::copy_n(from, available, to), to + N, A(0));
+}
+
+struct Convolution {
+  Segments segments;
+  Window window;
+  Matrix x, padding;
+
+  // Lists the rows in [begin, end) for which `tap` reads something, and what they read.
+  template <class A>
+  int64_t list(int64_t tap, int64_t begin, int64_t end, int64_t* rows, const A** sources) const {
+    int64_t count = 0;
+    segments.for_entries(begin, end, [&](int64_t row, const Segment& sequence) {
+      rows[count] = row;
+      sources[count] = window.source<A>(x, padding, row, tap, sequence);
+      count += sources[count] != nullptr;
+    });
+    return count;
+  }
+};
+
+template <class A, int N>
+void convolve(Call& call, const Convolution& conv, const Matrix& weight, const Matrix& bias,
+              const Matrix& out) {
+  const int64_t depth = conv.x.width, panels = ceil_div(out.width, N);
+  A* packed = call.scratch<A>(panels * weight.rows * N);
+  parallel_ranges(weight.rows, out.width, [&](int64_t begin, int64_t end) {
+    for (int64_t k = begin; k < end; ++k) {
+      for (int64_t p = 0; p < panels; ++p) {
+        pack_row<N>(packed + (p * weight.rows + k) * N, weight.row<A>(k) + p * N,
+                    out.width - p * N);
+      }
+    }
+  });
+
+  const int64_t items = ceil_div(out.rows, kBlockRows) * panels;
+  const Schedule schedule(items, double(out.rows) * weight.rows * out.width / 8);
+  constexpr int64_t kBufferSize = (kBlockRows + 1) * N;  // The spare row absorbs a short last tile.
+  A* buffers = call.scratch<A>(schedule.workers * kBufferSize);
+  schedule.run([&](int64_t task, int64_t worker) {
+    A* buffer = buffers + worker * kBufferSize;
+    int64_t rows[kBlockRows + kRows];
+    const A* sources[kBlockRows + kRows];
+    for (int64_t item = schedule.start(task, items); item < schedule.start(task + 1, items);
+         ++item) {
+      const int64_t p = item % panels, begin = item / panels * kBlockRows;
+      const int64_t end = lesser(out.rows, begin + kBlockRows),
+                    columns = lesser<int64_t>(N, out.width - p * N);
+      std::fill_n(buffer, kBufferSize, A(0));
+      for (int64_t row = begin; bias && row < end; ++row) {
+        pack_row<N>(buffer + (row - begin) * N, bias.row<A>(0) + p * N, columns);
+      }
+      for (int64_t tap = 0; tap < conv.window.length; ++tap) {
+        const int64_t count = conv.list(tap, begin, end, rows, sources);
+        std::fill_n(rows + count, kRows, begin + kBlockRows);
+        std::fill_n(sources + count, kRows, sources[0]);
+        for (int64_t k0 = 0; k0 < depth; k0 += kDepth) {
+          const A* panel = packed + (p * weight.rows + tap * depth + k0) * N;
+          for (int64_t i = 0; i < count; i += kRows) {
+            A* sums[kRows];
+            const A* left[kRows];
+            UNROLL for (int r = 0; r < kRows; ++r) {
+              sums[r] = buffer + (rows[i + r] - begin) * N;
+              left[r] = sources[i + r] + k0;
+            }
+            multiply_tile<A, N>(
+                sums, [&](int r, int64_t k) { return left[r][k]; }, panel,
+                lesser(kDepth, depth - k0));
+          }
+        }
+      }
+      for (int64_t row = begin; row < end; ++row) {
+        std::copy_n(buffer + (row - begin) * N, columns, out.row<A>(row) + p * N);
+      }
+    }
+  });
+}
+
+// An item is one tap and one panel of columns, over a group of rows. Groups are fixed by the
+// shapes alone and added in order, so the result does not depend on the thread count.
+template <class A, int N>
+void convolve_backward_weight(Call& call, const Convolution& conv, const Matrix& grad,
+                              const Matrix& out) {
+  constexpr int64_t kEnoughItems = 64, kFewestGroupRows = 2048;
+  const int64_t depth = conv.x.width, panels = ceil_div(out.width, N),
+                parts = conv.window.length * panels;
+  const int64_t groups =
+      std::clamp<int64_t>(grad.rows / kFewestGroupRows, 1, ceil_div(kEnoughItems, parts));
+  const int64_t group_rows = ceil_div(grad.rows, groups), part_size = (depth + 1) * N,
+                items = groups * parts;
+  A* partials = call.scratch<A>(items * part_size);
+
+  Schedule schedule(items, double(grad.rows) * out.rows * out.width / 8);
+  schedule.tasks = items;
+  A* buffers = call.scratch<A>(schedule.workers * kDepth * N);
+  schedule.run([&](int64_t item, int64_t worker) {
+    A *panel = buffers + worker * kDepth * N, *partial = partials + item * part_size;
+    const int64_t tap = item % parts / panels, p = item % panels, first = item / parts * group_rows;
+    const int64_t last = lesser(grad.rows, first + group_rows);
+    int64_t rows[kDepth + 1];
+    const A* sources[kDepth + 1];
+    std::fill_n(partial, part_size, A(0));
+    for (int64_t begin = first; begin < last; begin += kDepth) {
+      const int64_t count = conv.list(tap, begin, lesser(last, begin + kDepth), rows, sources);
+      for (int64_t k = 0; k < count; ++k)
+        pack_row<N>(panel + k * N, grad.row<A>(rows[k]) + p * N, out.width - p * N);
+      for (int64_t d = 0; d < depth; d += kRows) {
+        A* sums[kRows];
+        UNROLL for (int r = 0; r < kRows; ++r) sums[r] = partial + lesser(d + r, depth) * N;
+        if (d + kRows <= depth) {
+          multiply_tile<A, N>(
+              sums, [&](int r, int64_t k) { return sources[k][d + r]; }, panel, count);
+        } else {
+          multiply_tile<A, N>(
+              sums, [&](int r, int64_t k) { return sources[k][lesser(d + r, depth - 1)]; }, panel,
+              count);
+        }
+      }
+    }
+  });
+
+  parallel_ranges(out.rows, double(groups) * out.width, [&](int64_t begin, int64_t end) {
+    for (int64_t k = begin; k < end; ++k) {
+      for (int64_t p = 0; p < panels; ++p) {
+        const A* partial = partials + (k / depth * panels + p) * part_size + k % depth * N;
+        Vec<A, N> sum{};
+        for (int64_t group = 0; group < groups; ++group)
+          sum = sum + load<N>(partial + group * parts * part_size);
+        A lanes[N];
+        store(lanes, sum);
+        std::copy_n(lanes, lesser<int64_t>(N, out.width - p * N), out.row<A>(k) + p * N);
+      }
+    }
+  });
+}
+
+// Checks what both directions share; `filter` is the weight or its gradient.
+Convolution make_convolution(Call& call, const Tensor& x, const OptionalTensor& padding,
+                             const Tensor& offsets, const Matrix& filter, int64_t start,
+                             int64_t length) {
+  const Window window = Window::checked(start, length);
+  const Matrix rows = call.input("x", x);
+  require(filter.rows % length == 0 && filter.rows / length == rows.width, "weight has ",
+          filter.rows, " rows, expected context_length times ", rows.width);
+  return {call.segments("offsets", offsets, rows.rows), window, rows,
+          call.input("padding_weight", padding, {window.padding_rows(), rows.width})};
+}
+
+template <class F>
+void dispatch_panel(Call& call, int64_t width, F f) {
+  call.dispatch([&]<class T>() {
+    if constexpr (std::is_same_v<T, Acc<T>>) {
+      if (width > 0) with_panel<T>(width, [&]<int N>(Lanes<N>) { f.template operator()<T, N>(); });
+    } else {
+      fail("expected float32 or float64");
+    }
+  });
+}
+
+void sequence_conv_out(const Tensor& out, const Tensor& x, const OptionalTensor& padding,
+                       const Tensor& weight, const OptionalTensor& bias, const Tensor& offsets,
+                       int64_t start, int64_t length) {
+  Call call(x);
+  const Matrix filter = call.input("weight", weight),
+               added = call.input("bias", bias, {1, filter.width});
+  const Convolution conv = make_convolution(call, x, padding, offsets, filter, start, length);
+  const Matrix result = call.result("out", out, {conv.x.rows, filter.width});
+  dispatch_panel(call, result.width,
+                 [&]<class A, int N>() { convolve<A, N>(call, conv, filter, added, result); });
+}
+
+void sequence_conv_backward_weight_out(const Tensor& out, const Tensor& x,
+                                       const OptionalTensor& padding, const Tensor& grad_out,
+                                       const Tensor& offsets, int64_t start, int64_t length) {
+  Call call(x);
+  const Matrix result = call.result("out", out);
+  const Convolution conv = make_convolution(call, x, padding, offsets, result, start, length);
+  const Matrix grad = call.input("grad_out", grad_out, {conv.x.rows, result.width});
+  dispatch_panel(call, result.width, [&]<class A, int N>() {
+    convolve_backward_weight<A, N>(call, conv, grad, result);
+  });
+}
+
+}  // namespace
+
+PADDLE_OPS_KERNELS(library) {
+  library.impl("sequence_conv_out", TORCH_BOX(&sequence_conv_out));
+  library.impl("sequence_conv_backward_weight_out", TORCH_BOX(&sequence_conv_backward_weight_out));
+}
+
+}  // namespace paddle_ops

@@ -1,0 +1,2 @@
+// Softmax over segments, compiled for the CPU.
+#include "ops/segment_softmax.h"

@@ -1,0 +1,48 @@
+// The CPU's answer to a group of GPU lanes: one thread that sweeps a row with SIMD registers.
+#pragma once
+
+#include "cpu/vector.h"
+
+namespace paddle_ops {
+
+template <class T>
+struct Team {
+  static constexpr int kLanes = kRegisterLanes<Acc<T>>;
+
+  // Covers [0, width) with calls of f(Lanes<N>, column), at most `kRegisters` registers at a time.
+  template <int kRegisters = 1, class F>
+  KERNEL_INLINE void columns(int64_t width, F f) const {
+    int64_t column = 0;
+    const auto sweep = [&]<int N>(Lanes<N> lanes) {
+      for (; column + N <= width; column += N) f(lanes, column);
+    };
+    if constexpr (kRegisters > 1) sweep(Lanes<kRegisters * kLanes>{});
+    sweep(Lanes<kLanes>{});
+    if (column == width) return;
+    if constexpr (kLanes > 4) sweep(Lanes<4>{});
+    sweep(Lanes<1>{});
+  }
+
+  KERNEL_INLINE void copy(T* to, const T* from, int64_t width) const {
+    if (width == 1) {
+      *to = *from;
+    } else {
+      std::memmove(to, from, width * sizeof(T));
+    }
+  }
+
+  KERNEL_INLINE bool leads() const { return true; }
+
+  // The sum of `value` over the team.
+  KERNEL_INLINE Acc<T> total(Acc<T> value) const { return value; }
+};
+
+// Starts loading a row into L2. The hardware takes over on long ones.
+template <class T>
+KERNEL_INLINE void prefetch_row(const T* row, int64_t width) {
+  const int64_t bytes = lesser<int64_t>(width * sizeof(T), 512);
+  for (int64_t at = 0; at < bytes; at += 64)
+    __builtin_prefetch(reinterpret_cast<const char*>(row) + at, 0, 2);
+}
+
+}  // namespace paddle_ops

@@ -1,0 +1,269 @@
+// SIMD registers through GCC/Clang vector extensions, and their loads and stores in any dtype.
+#pragma once
+
+#include <bit>
+#include <cmath>
+#include <cstring>
+
+#include "common/portable.h"
+
+#ifdef __SSE2__
+#include <immintrin.h>
+#endif
+
+namespace paddle_ops {
+
+#if defined(__AVX512F__)
+inline constexpr int kRegisterBytes = 64;
+#elif defined(__AVX2__)
+inline constexpr int kRegisterBytes = 32;
+#else
+inline constexpr int kRegisterBytes = 16;
+#endif
+
+template <class A>
+inline constexpr int kRegisterLanes = kRegisterBytes / sizeof(A);
+
+template <class A, int N>
+struct RegisterOf {
+  typedef A type __attribute__((vector_size(N * sizeof(A))));
+};
+template <class A>
+struct RegisterOf<A, 1> {
+  using type = A;
+};
+template <class A, int N>
+using Register = typename RegisterOf<A, N>::type;
+
+}  // namespace paddle_ops
+
+#include "common/vector.h"
+
+namespace paddle_ops {
+namespace simd {
+
+template <class R>
+KERNEL_INLINE R read(const void* from) {
+  R value;
+  std::memcpy(&value, from, sizeof(R));
+  return value;
+}
+
+template <class R, class T>
+KERNEL_INLINE void write(T* to, R value) {
+  std::memcpy(static_cast<void*>(to), &value, sizeof(R));
+}
+
+template <class To, int N, class From>
+KERNEL_INLINE Register<To, N> convert(From value) {
+  if constexpr (N == 1) {
+    return To(value);
+  } else {
+    return __builtin_convertvector(value, Register<To, N>);
+  }
+}
+
+template <class To, class From>
+KERNEL_INLINE To bits_as(From value) {
+  return __builtin_bit_cast(To, value);
+}
+
+// GCC 12 splits or scalarises the 16-bit conversions below unless they are spelled as intrinsics.
+template <int N>
+KERNEL_INLINE Register<float, N> widen(const BFloat16* from) {
+  using R = Register<float, N>;
+#ifdef __AVX512F__
+  if constexpr (N == 16)
+    return R(_mm512_slli_epi32(_mm512_cvtepu16_epi32(read<__m256i>(from)), 16));
+#endif
+#ifdef __AVX2__
+  if constexpr (N == 8) return R(_mm256_slli_epi32(_mm256_cvtepu16_epi32(read<__m128i>(from)), 16));
+#endif
+#ifdef __SSE2__
+  if constexpr (N == 4) return R(_mm_unpacklo_epi16(_mm_setzero_si128(), _mm_loadu_si64(from)));
+#endif
+  return bits_as<R>(convert<uint32_t, N>(read<Register<uint16_t, N>>(from)) << 16);
+}
+
+template <int N>
+KERNEL_INLINE Register<float, N> widen(const Half* from) {
+#ifdef __AVX512F__
+  if constexpr (N == 16) return _mm512_cvtph_ps(read<__m256i>(from));
+#endif
+#ifdef __F16C__
+  if constexpr (N == 8) return _mm256_cvtph_ps(read<__m128i>(from));
+  if constexpr (N == 4) return _mm_cvtph_ps(_mm_loadu_si64(from));
+  if constexpr (N == 1) return _cvtsh_ss(from->x);
+#endif
+  // Moving the bits into a float's fields and rescaling also handles subnormals.
+  using R = Register<float, N>;
+  using Bits = Register<uint32_t, N>;
+  const Bits half = convert<uint32_t, N>(read<Register<uint16_t, N>>(from));
+  const Bits magnitude = half & 0x7fff, shifted = magnitude << 13;
+  const Bits subnormal = bits_as<Bits>(bits_as<R>(shifted + (113u << 23)) - 0x1p-14f);
+  const Bits finite = magnitude < 0x400 ? subnormal : shifted + (112u << 23);
+  return bits_as<R>((magnitude >= 0x7c00 ? shifted | 0x7f800000 : finite) | (half & 0x8000) << 16);
+}
+
+template <int N>
+KERNEL_INLINE void narrow(BFloat16* to, Register<float, N> value) {
+  using Bits = Register<uint32_t, N>;
+  const Bits bits = bits_as<Bits>(value);
+  const Bits rounded = (value != value ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+#ifdef __AVX512F__
+  if constexpr (N == 16) return write(to, _mm512_cvtepi32_epi16(__m512i(rounded)));
+#endif
+#ifdef __AVX2__
+  if constexpr (N == 8) {
+    const auto both = __m256i(rounded);
+    const __m128i low = _mm256_castsi256_si128(both), high = _mm256_extracti128_si256(both, 1);
+    return write(to, _mm_packus_epi32(low, high));
+  }
+#endif
+  write(to, convert<uint16_t, N>(rounded));
+}
+
+template <int N>
+KERNEL_INLINE void narrow(Half* to, Register<float, N> value) {
+#ifdef __AVX512F__
+  if constexpr (N == 16) return write(to, _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+#endif
+#ifdef __F16C__
+  if constexpr (N == 8) return write(to, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+  if constexpr (N == 4) return _mm_storeu_si64(to, _mm_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+#endif
+  float lanes[N];
+  write(lanes, value);
+  for (int i = 0; i < N; ++i) to[i] = Half(lanes[i]);
+}
+
+}  // namespace simd
+
+template <class A, int N, class T>
+KERNEL_INLINE Vec<A, N> load_as(const T* from) {
+  constexpr int kLanes = Vec<A, N>::kPartLanes;
+  Vec<A, N> result;
+  UNROLL for (int i = 0; i < Vec<A, N>::kParts; ++i) {
+    if constexpr (sizeof(T) == 2) {
+      result.part[i] = simd::widen<kLanes>(from + i * kLanes);
+    } else {
+      result.part[i] = simd::convert<A, kLanes>(simd::read<Register<T, kLanes>>(from + i * kLanes));
+    }
+  }
+  return result;
+}
+
+template <int N, class T>
+KERNEL_INLINE Vec<Acc<T>, N> load(const T* from) {
+  return load_as<Acc<T>, N>(from);
+}
+
+template <class T, class A, int N>
+KERNEL_INLINE void store(T* to, const Vec<A, N>& value) {
+  constexpr int kLanes = Vec<A, N>::kPartLanes;
+  UNROLL for (int i = 0; i < Vec<A, N>::kParts; ++i) {
+    if constexpr (sizeof(T) == 2) {
+      simd::narrow<kLanes>(to + i * kLanes, value.part[i]);
+    } else {
+      simd::write(to + i * kLanes, simd::convert<T, kLanes>(value.part[i]));
+    }
+  }
+}
+
+// Stores only the first `count` lanes of one register.
+template <class T, class A, int N>
+KERNEL_INLINE void store_first(T* to, const Vec<A, N>& value, int64_t count) {
+  alignas(kRegisterBytes) T lanes[kRegisterBytes / sizeof(T)] = {};
+  store(lanes, value);
+#if defined(__AVX512BW__)
+  return _mm512_mask_storeu_epi8(to, _bzhi_u64(-1, count * sizeof(T)), simd::read<__m512i>(lanes));
+#elif defined(__AVX2__)
+  if constexpr (sizeof(T) >= 4) {
+    const auto words = _mm256_set1_epi32(count * sizeof(T) / 4);
+    const auto mask = _mm256_cmpgt_epi32(words, _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+    return _mm256_maskstore_epi32(reinterpret_cast<int*>(to), mask, simd::read<__m256i>(lanes));
+  }
+#endif
+  if (count == N) return store(to, value);
+  std::memcpy(to, lanes, count * sizeof(T));
+}
+
+template <class To, class From, int N>
+KERNEL_INLINE Vec<To, N> bits_as(const Vec<From, N>& value) {
+  Vec<To, N> result;
+  UNROLL for (int i = 0; i < Vec<To, N>::kParts; ++i) {
+    result.part[i] = simd::bits_as<typename Vec<To, N>::Part>(value.part[i]);
+  }
+  return result;
+}
+
+// 0, 1, 2, ...
+template <class A, int N>
+KERNEL_INLINE Vec<A, N> lane_numbers() {
+  A lanes[N];
+  UNROLL for (int i = 0; i < N; ++i) lanes[i] = A(i);
+  return load_as<A, N>(lanes);
+}
+
+// Combines the two halves of a vector until `kKept` lanes are left.
+template <int kKept = 1, class A, int N, class Combine>
+KERNEL_INLINE Vec<A, kKept> fold(const Vec<A, N>& value, Combine combine) {
+  if constexpr (N == kKept) {
+    return value;
+  } else {
+    Vec<A, N / 2> low, high;
+    if constexpr (Vec<A, N>::kParts > 1) {
+      UNROLL for (int i = 0; i < Vec<A, N / 2>::kParts; ++i) {
+        low.part[i] = value.part[i];
+        high.part[i] = value.part[i + Vec<A, N / 2>::kParts];
+      }
+    } else if constexpr (N == 2) {
+      low.part[0] = value.part[0][0];
+      high.part[0] = value.part[0][1];
+    } else {
+      [&]<int... I>(std::integer_sequence<int, I...>) {
+        low.part[0] = __builtin_shufflevector(value.part[0], value.part[0], I...);
+        high.part[0] = __builtin_shufflevector(value.part[0], value.part[0], (I + N / 2)...);
+      }(std::make_integer_sequence<int, N / 2>());
+    }
+    return fold<kKept>(combine(low, high), combine);
+  }
+}
+
+template <class A, int N>
+KERNEL_INLINE A sum_lanes(const Vec<A, N>& value) {
+  return fold(value, Plus{}).part[0];
+}
+
+template <class A, int N>
+KERNEL_INLINE Vec<A, N> square_root(const Vec<A, N>& value) {
+  A lanes[N];
+  store(lanes, value);
+  for (int i = 0; i < N; ++i) lanes[i] = std::sqrt(lanes[i]);  // One instruction: no errno is set.
+  return load<N>(lanes);
+}
+
+// e^x for x <= 0 or NaN, within two units in the last place. Subnormal results become 0.
+template <class A, int N>
+KERNEL_INLINE Vec<A, N> exp_nonpositive(const Vec<A, N>& x) {
+  constexpr bool kDouble = sizeof(A) == 8;
+  constexpr int kMantissa = kDouble ? 52 : 23, kBias = kDouble ? 1023 : 127;
+  constexpr int kDegree = kDouble ? 13 : 7;
+  constexpr A kLowest = kDouble ? -708 : -87;
+  // Adding this rounds to an integer n and leaves the biased exponent of 2^n in the low bits.
+  constexpr A kRounder = (kDouble ? 0x1.8p52 : 0x1.8p23) + kBias;
+  constexpr A kLog2High = 0.693145751953125, kLog2Low = 1.42860682030941723212e-6;
+  using Bits = std::make_unsigned_t<IntLike<A>>;
+
+  const Vec<A, N> shifted = x * A(1.4426950408889634) + kRounder, n = shifted - kRounder;
+  const Vec<A, N> r = x - n * kLog2High - n * kLog2Low;
+  double coefficient = 1;
+  UNROLL for (int k = 2; k <= kDegree; ++k) coefficient /= k;
+  Vec<A, N> series = splat<N>(A(coefficient));
+  UNROLL for (int k = kDegree; k > 0; --k) series = series * r + A(coefficient *= k);
+  const auto power = map([](auto bits) { return bits << kMantissa; }, bits_as<Bits>(shifted));
+  const auto flush = [](auto y, auto input) { return input < kLowest ? decltype(y){} : y; };
+  return map(flush, series * bits_as<A>(power), x);
+}
+
+}  // namespace paddle_ops

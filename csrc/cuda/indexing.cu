@@ -1,0 +1,2 @@
+// The operators on indices, compiled for CUDA.
+#include "ops/indexing.h"

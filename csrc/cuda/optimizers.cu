@@ -1,0 +1,2 @@
+// The optimizer steps, compiled for CUDA.
+#include "ops/update_rows.h"

@@ -1,0 +1,2 @@
+// Softmax over segments, compiled for CUDA.
+#include "ops/segment_softmax.h"

@@ -1,0 +1,42 @@
+// Copies a matrix into its transpose, so that kernels can read column-major operands by rows.
+#include "common/backend.h"
+
+namespace paddle_ops {
+namespace {
+
+// A square passes through shared memory, so that both its reads and its writes are coalesced.
+template <class Bits>
+__global__ void __launch_bounds__(kBlock) transpose_kernel(const Matrix out, const Matrix x) {
+  __shared__ Bits square[kWarp][kWarp + 1];  // The spare column avoids bank conflicts.
+  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
+  const int64_t across = ceil_div(x.width, kWarp), squares = across * ceil_div(x.rows, kWarp);
+  for (int64_t at = blockIdx.x; at < squares; at += gridDim.x) {
+    const int64_t row = at / across * kWarp, column = at % across * kWarp;
+    for (int i = warp; i < kWarp; i += kBlock / kWarp) {
+      if (row + i < x.rows && column + lane < x.width)
+        square[i][lane] = x.row<Bits>(row + i)[column + lane];
+    }
+    __syncthreads();
+    for (int i = warp; i < kWarp; i += kBlock / kWarp) {
+      if (column + i < x.width && row + lane < x.rows)
+        out.row<Bits>(column + i)[row + lane] = square[lane][i];
+    }
+    __syncthreads();
+  }
+}
+
+void transpose_out(const Tensor& out, const Tensor& x) {
+  Call call(x);
+  const Matrix source = call.input("x", x),
+               result = call.result("out", out, {source.width, source.rows});
+  const int64_t squares = ceil_div(source.rows, kWarp) * ceil_div(source.width, kWarp);
+  call.dispatch([&]<class T>() {
+    call.launch(transpose_kernel<BitsOf<T>>, squares * kBlock, result, source);
+  });
+}
+
+}  // namespace
+
+PADDLE_OPS_KERNELS(library) { library.impl("transpose_out", TORCH_BOX(&transpose_out)); }
+
+}  // namespace paddle_ops

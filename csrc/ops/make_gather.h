@@ -1,0 +1,27 @@
+// Checks the arguments that every user of the segment loop has.
+#pragma once
+
+#include "common/backend.h"
+
+namespace paddle_ops {
+
+// Without `indices`, entry e reads row e of the source.
+inline Gather make_gather(Call& call, const Tensor& source, const Tensor& offsets,
+                          const OptionalTensor& indices, const OptionalTensor& order,
+                          const OptionalTensor& weights, int64_t heads) {
+  Gather gather;
+  gather.source = call.input("the dense operand", source);
+  require(heads > 0 ? gather.source.width % heads == 0 : heads == 0 && gather.source.width == 0,
+          "a width of ", gather.source.width, " cannot be cut into ", heads, " heads");
+  gather.heads = heads;
+  const int64_t entries = indices ? entry_count("indices", *indices) : gather.source.rows;
+  require(entries <= kMaxIndex, "cannot reduce ", entries, " rows; the limit is ", kMaxIndex);
+  gather.segments =
+      call.segments("offsets", offsets, entries, indices ? Slack::kAllowed : Slack::kRefused);
+  if (indices) gather.rows = call.indices("indices", *indices, entries, gather.source.rows);
+  gather.order = call.order(order, entries);
+  if (weights) gather.weights = call.array<void>("values", *weights, {entries, heads});
+  return gather;
+}
+
+}  // namespace paddle_ops

@@ -1,0 +1,89 @@
+// Depthwise convolution along each sequence, and the gradient of its filter.
+#pragma once
+
+#include "ops/grouped_sums.h"
+#include "ops/window.h"
+
+namespace paddle_ops {
+
+template <class T>
+struct ConvolveRows {
+  Segments segments;
+  Window window;
+  Matrix out, x, weight, bias;
+
+  template <class AnyTeam>
+  KERNEL_INLINE void operator()(const AnyTeam& team, int64_t begin, int64_t end) const {
+    segments.for_entries(begin, end, [&](int64_t row, const Segment& sequence) {
+      const Range taps = window.taps_inside(row, sequence);
+      team.template columns<kTileRegisters>(x.width, [&]<int N>(Lanes<N>, int64_t c) {
+        auto sum = bias ? load<N>(bias.row<T>(0) + c) : Vec<Acc<T>, N>{};
+        for (int64_t tap = taps.begin; tap < taps.end; ++tap) {
+          sum = sum +
+                load<N>(weight.row<T>(tap) + c) * load<N>(x.row<T>(row + window.start + tap) + c);
+        }
+        store(out.row<T>(row) + c, sum);
+      });
+    });
+  }
+};
+
+// One tap's products of input and gradient, over a range of rows.
+template <class T>
+struct FilterTerms {
+  Segments segments;
+  int64_t start;
+  Matrix x, grad;
+
+  template <int N>
+  KERNEL_INLINE Vec<Acc<T>, N> operator()(Lanes<N>, int64_t tap, int64_t c, int64_t begin,
+                                          int64_t end) const {
+    Vec<Acc<T>, N> sum{};
+    const int64_t shift = start + tap;
+    segments.for_parts(begin, end, [&](const Segment& sequence, int64_t first, int64_t last) {
+      last = lesser(last, sequence.end - shift);
+      for (int64_t row = greater(first, sequence.begin - shift); row < last; ++row) {
+        sum = sum + load<N>(grad.row<T>(row) + c) * load<N>(x.row<T>(row + shift) + c);
+      }
+    });
+    return sum;
+  }
+};
+
+inline void row_conv_out(const Tensor& out, const Tensor& x, const Tensor& weight,
+                         const OptionalTensor& bias, const Tensor& offsets, int64_t start) {
+  Call call(x);
+  const Matrix rows = call.input("x", x);
+  const Matrix filter = call.input("weight", weight, {kAny, rows.width});
+  const Matrix added = call.input("bias", bias, {1, rows.width});
+  const Matrix result = call.result("out", out, {rows.rows, rows.width});
+  const Window window = Window::checked(start, filter.rows);
+  const Segments segments = call.segments("offsets", offsets, rows.rows);
+  call.dispatch([&]<class T>() {
+    call.for_rows<T>({rows.rows, rows.width, filter.rows, kStrip},
+                     ConvolveRows<T>{segments, window, result, rows, filter, added});
+  });
+}
+
+inline void row_conv_backward_weight_out(const Tensor& out, const Tensor& x, const Tensor& grad_out,
+                                         const Tensor& offsets, int64_t start) {
+  Call call(x);
+  const Matrix rows = call.input("x", x);
+  const Matrix grad = call.input("grad_out", grad_out, {rows.rows, rows.width});
+  const Matrix result = call.result("out", out, {kAny, rows.width});
+  const Window window = Window::checked(start, result.rows);
+  const Segments segments = call.segments("offsets", offsets, rows.rows);
+  // Every tap rereads its group from the cache; partial sums take a sixteenth of x at most.
+  const int64_t group_size = greater<int64_t>(64, 16 * window.length);
+  call.dispatch([&]<class T>() {
+    sum_over_batch<T>(call, FilterTerms<T>{segments, start, rows, grad}, rows.rows, group_size,
+                      result, false);
+  });
+}
+
+PADDLE_OPS_KERNELS(library) {
+  library.impl("row_conv_out", TORCH_BOX(&row_conv_out));
+  library.impl("row_conv_backward_weight_out", TORCH_BOX(&row_conv_backward_weight_out));
+}
+
+}  // namespace paddle_ops

@@ -1,0 +1,164 @@
+// Softmax over each segment, column by column: of sequences, and of a sparse matrix's rows.
+#pragma once
+
+#include "common/backend.h"
+
+namespace paddle_ops {
+
+// Both directions summarise a segment, then rewrite each entry with that summary.
+template <class V>
+struct Summary {
+  V sum, largest;
+};
+
+struct Larger {
+  template <class V>
+  KERNEL_INLINE V operator()(const V& a, const V& b) const {
+    return map([](auto x, auto y) { return y > x ? y : x; }, a, b);
+  }
+};
+
+template <class T>
+struct SoftmaxForward {
+  using A = Acc<T>;
+  Matrix out, x;
+
+  // Starting from the lowest finite number avoids inf - inf when every score is -inf.
+  // A NaN never becomes the largest, but it reaches the sum.
+  template <class Span, class V = typename Span::V>
+  KERNEL_INLINE Summary<V> summarize(const Span& span) const {
+    V largest = splat<V::kLanes>(kLowest), sum{};
+    span.each([&](const auto& at) { largest = Larger{}(largest, at.read(x, kLowest)); });
+    largest = span.across_entries(largest, Larger{});
+    span.each(
+        [&](const auto& at) { sum = sum + exp_nonpositive(at.read(x, -kInfinity<A>) - largest); });
+    return {span.across_entries(sum, Plus{}), largest};
+  }
+
+  template <class V>
+  KERNEL_INLINE Summary<V> merge(const Summary<V>& a, const Summary<V>& b) const {
+    const V largest = Larger{}(a.largest, b.largest);
+    return {
+        a.sum * exp_nonpositive(a.largest - largest) + b.sum * exp_nonpositive(b.largest - largest),
+        largest};
+  }
+
+  template <class Span, class V>
+  KERNEL_INLINE void write(const Span& span, const Summary<V>& summary) const {
+    const V scale = map([](auto sum) { return sum == 0 ? sum : 1 / sum; }, summary.sum);
+    span.each([&](const auto& at) {
+      at.write(out, exp_nonpositive(at.read(x, -kInfinity<A>) - summary.largest) * scale);
+    });
+  }
+
+  static constexpr A kLowest = std::numeric_limits<A>::lowest();
+};
+
+template <class T>
+struct SoftmaxBackward {
+  Matrix out, grad, y;
+
+  template <class Span, class V = typename Span::V>
+  KERNEL_INLINE Summary<V> summarize(const Span& span) const {
+    V sum{};
+    span.each([&](const auto& at) { sum = sum + at.read(grad, 0) * at.read(y, 0); });
+    return {span.across_entries(sum, Plus{}), {}};
+  }
+
+  template <class V>
+  KERNEL_INLINE Summary<V> merge(const Summary<V>& a, const Summary<V>& b) const {
+    return {a.sum + b.sum, {}};
+  }
+
+  template <class Span, class V>
+  KERNEL_INLINE void write(const Span& span, const Summary<V>& summary) const {
+    span.each(
+        [&](const auto& at) { at.write(out, at.read(y, 0) * (at.read(grad, 0) - summary.sum)); });
+  }
+};
+
+// One summary per slot of Segments::later_chunk.
+template <class A>
+struct SummarySlots {
+  Matrix rows;
+
+  template <class Span, class V>
+  KERNEL_INLINE void save(const Span& span, int64_t slot, const Summary<V>& summary) const {
+    span.save(rows.row<A>(2 * slot), summary.sum);
+    span.save(rows.row<A>(2 * slot + 1), summary.largest);
+  }
+
+  template <class Span>
+  KERNEL_INLINE Summary<typename Span::V> restore(const Span& span, int64_t slot) const {
+    return {span.restore(rows.row<A>(2 * slot)), span.restore(rows.row<A>(2 * slot + 1))};
+  }
+};
+
+// A segment that fits in one chunk is done in kFinishFirst alone.
+enum class Phase { kSummarizeLater, kFinishFirst, kWriteLater };
+
+template <class A, class Direction, Phase kPhase>
+struct SoftmaxPhase {
+  Segments segments;
+  Direction direction;
+  SummarySlots<A> parts, totals;
+
+  template <class Span>
+  KERNEL_INLINE void operator()(const Span& span) const {
+    const int64_t own_slot = span.chunk.begin / kChunk;
+    if constexpr (kPhase == Phase::kSummarizeLater) {
+      parts.save(span, own_slot, direction.summarize(span));
+    } else if constexpr (kPhase == Phase::kFinishFirst) {
+      const Segment whole = segments[span.chunk.index];
+      auto total = direction.summarize(span);
+      whole.for_later_slots(
+          [&](int64_t slot) { total = direction.merge(total, parts.restore(span, slot)); });
+      whole.for_later_slots([&](int64_t slot) { totals.save(span, slot, total); });
+      direction.write(span, total);
+    } else {
+      direction.write(span, totals.restore(span, own_slot));
+    }
+  }
+};
+
+template <class T, class Direction>
+void run_softmax(Call& call, const SpanWork& work, const Direction& direction) {
+  using A = Acc<T>;
+  if (work.width == 0) return;
+  const auto slots = [&] {
+    const int64_t rows = 2 * work.segments.slots();
+    return SummarySlots<A>{{call.scratch<A>(rows * work.width), rows, work.width, work.width}};
+  };
+  const SummarySlots<A> parts = slots(), totals = slots();
+  const auto run = [&]<Phase kPhase>() {
+    constexpr Chunks kWhich = kPhase == Phase::kFinishFirst ? Chunks::kFirst : Chunks::kLater;
+    for_spans<T, kWhich>(
+        call, work, SoftmaxPhase<A, Direction, kPhase>{work.segments, direction, parts, totals});
+  };
+  run.template operator()<Phase::kSummarizeLater>();
+  run.template operator()<Phase::kFinishFirst>();
+  run.template operator()<Phase::kWriteLater>();
+}
+
+// With `y`, the softmax's result, `x` is the gradient of y and `out` that of the scores.
+inline void segment_softmax_out(const Tensor& out, const Tensor& x, const OptionalTensor& y,
+                                const Tensor& offsets, const OptionalTensor& order) {
+  Call call(x);
+  const Matrix rows = call.input("x", x);
+  const Matrix result = call.result("out", out, {rows.rows, rows.width});
+  const Matrix softmax = call.input("y", y, {rows.rows, rows.width});
+  const bool is_flat =
+      rows.width == 1 && rows.stride == 1 && result.stride == 1 && (!y || softmax.stride == 1);
+  const SpanWork work{call.segments("offsets", offsets, rows.rows), call.order(order, rows.rows),
+                      rows.width, is_flat};
+  call.dispatch([&]<class T>() {
+    if (y) return run_softmax<T>(call, work, SoftmaxBackward<T>{result, rows, softmax});
+    run_softmax<T>(call, work, SoftmaxForward<T>{result, rows});
+  });
+}
+
+PADDLE_OPS_KERNELS(library) {
+  library.impl("segment_softmax_out", TORCH_BOX(&segment_softmax_out));
+}
+
+}  // namespace paddle_ops

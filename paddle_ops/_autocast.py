@@ -1,0 +1,31 @@
+"""Casts operands as torch.autocast does for torch's own operators."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_ELIGIBLE = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def _is_cast(operand: Any) -> bool:
+    return (
+        isinstance(operand, Tensor)
+        and operand.dtype in _ELIGIBLE
+        and not operand.is_meta
+        and torch.is_autocast_enabled(operand.device.type)
+    )
+
+
+def to_low_precision(*operands: Any) -> tuple[Any, ...]:
+    """For products and convolutions. Whatever is not an eligible tensor passes through."""
+    if not torch._C._is_any_autocast_enabled():
+        return operands
+    return tuple(
+        x.to(torch.get_autocast_dtype(x.device.type)) if _is_cast(x) else x for x in operands
+    )
+
+
+def to_match(operand: Any, like: Tensor) -> Any:
+    """For a parameter that meets activations which autocast may have lowered."""
+    return operand.to(like.dtype) if _is_cast(operand) and _is_cast(like) else operand

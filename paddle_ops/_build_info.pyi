@@ -1,0 +1,4 @@
+compiler: str
+torch_version: str
+cpu_libraries: str
+cuda_architectures: str

@@ -1,0 +1,88 @@
+"""Argument checks. Each names the argument, the bad value and what was expected."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+HALVES = (torch.float16, torch.bfloat16)
+INTEGERS = (torch.int64, torch.int32)
+
+Value = TypeVar("Value")
+
+
+def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype in HALVES else dtype
+
+
+def _check_tensor(
+    name: str, tensor: Any, dtypes: tuple[torch.dtype, ...], dims: Sequence[int]
+) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise TypeError(f"{name} must be an ordinary dense tensor, got a sparse or nested one")
+    if tensor.dtype not in dtypes:
+        expected = " or ".join(str(dtype) for dtype in dtypes)
+        raise TypeError(f"{name} has dtype {tensor.dtype}, expected {expected}")
+    if dims and tensor.dim() not in dims:
+        expected = " or ".join(str(dim) for dim in dims)
+        raise ValueError(f"{name} has shape {list(tensor.shape)}, expected {expected} dimensions")
+
+
+def check_floats(name: str, tensor: Any, dims: Sequence[int] = ()) -> None:
+    _check_tensor(name, tensor, FLOATS, dims)
+
+
+def check_integers(name: str, tensor: Any, dims: Sequence[int] = (1,)) -> None:
+    _check_tensor(name, tensor, INTEGERS, dims)
+
+
+def check_device(name: str, tensor: Tensor, device: torch.device) -> None:
+    if tensor.device != device:
+        raise ValueError(f"{name} is on {tensor.device}, expected {device} like the other operands")
+
+
+def check_shape(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
+    if tensor.shape != tuple(shape):
+        raise ValueError(f"{name} has shape {list(tensor.shape)}, expected {list(shape)}")
+
+
+def check_like(name: str, tensor: Any, like: Tensor, shape: Sequence[int] | None = None) -> None:
+    """`tensor` must share the dtype and device of `like`, and have `shape` if that is given."""
+    _check_tensor(name, tensor, (like.dtype,), ())
+    check_device(name, tensor, like.device)
+    if shape is not None:
+        check_shape(name, tensor, shape)
+
+
+def check_accumulate(out: object, accumulate: bool) -> None:
+    if accumulate and out is None:
+        raise ValueError("accumulate=True needs an `out` to add to")
+
+
+def as_int(name: str, value: Any, least: int | None = None) -> int:
+    if isinstance(value, bool) or not (isinstance(value, int) or hasattr(value, "__index__")):
+        raise TypeError(f"{name} must be an int, got {type(value).__name__}")
+    number: Any = value if isinstance(value, int | torch.SymInt) else operator.index(value)
+    if least is not None and number < least:
+        raise ValueError(f"{name} is {number}, expected at least {least}")
+    return number
+
+
+def as_float(name: str, value: Any) -> float:
+    """Refuses tensors, whose gradient a conversion would drop silently."""
+    if isinstance(value, Tensor | str) or not (
+        isinstance(value, int | float) or hasattr(value, "__float__")
+    ):
+        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+    return float(value)
+
+
+def choose(name: str, key: Any, options: Mapping[str, Value]) -> Value:
+    if not isinstance(key, str) or key not in options:
+        raise ValueError(f"{name} is {key!r}, expected one of {', '.join(options)}")
+    return options[key]

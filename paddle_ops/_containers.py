@@ -1,0 +1,43 @@
+"""How SparseMatrix and SelectedRows are stored, and how torch looks inside them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils import _pytree
+
+FORMAT = 1
+
+
+def stored(**fields: Any) -> dict[str, Any]:
+    """The pickled form: a versioned dict of tensors and numbers."""
+    return {"format": FORMAT, **fields}
+
+
+def check_format(state: dict[str, Any], what: str) -> None:
+    if state.get("format") != FORMAT:
+        raise ValueError(
+            f"this {what} was stored in format {state.get('format')!r}, but this version of "
+            f"paddle_ops reads format {FORMAT}; upgrade paddle_ops"
+        )
+
+
+def register_container(
+    cls: type, flatten: Callable[..., Any], unflatten: Callable[..., Any]
+) -> None:
+    """Lets `torch.load(weights_only=True)`, `torch.export` and `torch.func` handle the class."""
+    # Pickles refer to the public name, so they outlive any move of the defining file.
+    cls.__module__ = "paddle_ops"
+    torch.serialization.add_safe_globals([cls])
+
+    def flatten_with_keys(container: Any) -> tuple[list[Any], Any]:
+        leaves, context = flatten(container)
+        return [(_pytree.SequenceKey(i), leaf) for i, leaf in enumerate(leaves)], context
+
+    _pytree.register_pytree_node(
+        cls,
+        flatten,
+        unflatten,
+        serialized_type_name=f"paddle_ops.{cls.__name__}",
+        flatten_with_keys_fn=flatten_with_keys,
+    )

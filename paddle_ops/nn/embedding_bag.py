@@ -1,0 +1,48 @@
+"""A drop-in torch.nn.EmbeddingBag."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paddle_ops._checks import choose
+from paddle_ops.sparse.bag import MODES, embedding_bag
+
+
+class EmbeddingBag(torch.nn.EmbeddingBag):
+    """`embedding_bag` as a layer, with the arguments and state dict of torch's.
+
+    With `sparse=True` the gradient has one row per distinct id, in every mode. `max_norm` and
+    `scale_grad_by_freq` are not supported.
+
+    >>> bag = EmbeddingBag(10, 4, mode="sum", sparse=True)
+    >>> bag(torch.tensor([[7, 2, 7], [2, 2, 7]])).sum().backward()
+    >>> bag.weight.grad._indices()
+    tensor([[2, 7]])
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._check_options()
+
+    def _check_options(self) -> None:
+        choose("mode", self.mode, MODES)
+        if self.max_norm is not None or self.scale_grad_by_freq:
+            raise NotImplementedError(
+                "EmbeddingBag does not support max_norm or scale_grad_by_freq"
+            )
+
+    def forward(
+        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+    ) -> Tensor:
+        self._check_options()
+        return embedding_bag(
+            input,
+            self.weight,
+            offsets,
+            mode=self.mode,
+            sparse=self.sparse,
+            per_sample_weights=per_sample_weights,
+            include_last_offset=self.include_last_offset,
+            padding_idx=self.padding_idx,
+        )

@@ -1,0 +1,1 @@
+"""Row-sparse tensors, as the gradients of embedding tables are."""

@@ -1,0 +1,1 @@
+"""Operators on segments, which sequences, sparse matrices and row gradients all share."""

@@ -1,0 +1,59 @@
+"""Offsets from lengths, and sizes that have to be read from the data."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paddle_ops._checks import check_integers
+from paddle_ops._function import Function
+from paddle_ops._operator import Operator
+
+NO_LIMIT = -1
+
+
+class OffsetsOf(Function):
+    schema = "lengths_to_offsets(Tensor lengths, SymInt limit) -> Tensor"
+
+    @staticmethod
+    def allocate(lengths: Tensor, limit: int) -> Tensor:
+        return lengths.new_empty((lengths.shape[0] + 1,), dtype=torch.int64)
+
+    @staticmethod
+    def compute(out: Tensor, lengths: Tensor, limit: int) -> None:
+        bad = lengths < 0
+        expected = "a length that is not negative"
+        if limit != NO_LIMIT:
+            bad |= lengths > limit
+            expected += f" and at most the padded length, {limit}"
+        if not lengths.is_cpu:
+            torch._assert_async(~bad.any(), f"paddle_ops: expected {expected}")
+        elif bad.any():
+            position = int(bad.nonzero()[0])
+            raise ValueError(
+                f"lengths[{position}] is {int(lengths[position])}, expected {expected}"
+            )
+        out[:1].zero_()
+        torch.cumsum(lengths, 0, out=out[1:])
+
+
+offsets_of = Operator(OffsetsOf)
+
+
+def lengths_to_offsets(lengths: Tensor) -> Tensor:
+    """Turns lengths `[B]` into int64 offsets `[B + 1]`.
+
+    >>> lengths_to_offsets(torch.tensor([2, 0, 3]))
+    tensor([0, 2, 2, 5])
+    """
+    check_integers("lengths", lengths)
+    return offsets_of(lengths, NO_LIMIT)
+
+
+def read_size(name: str, size: Tensor) -> int:
+    """Waits for a size that the caller left out. The kernels catch the offsets behind a bad one."""
+    if size.is_meta:
+        raise NotImplementedError(f"meta tensors hold no data to find `{name}` from; pass it")
+    value: Any = size.clamp(min=0).item()
+    torch._check(value >= 0)
+    return value

@@ -1,0 +1,154 @@
+"""Sinusoidal position encoding that restarts in each sequence."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from paddle_ops._checks import (
+    accumulator_dtype,
+    as_float,
+    as_int,
+    check_device,
+    check_integers,
+    check_shape,
+)
+from paddle_ops._extension import declare_kernel
+from paddle_ops._function import Function, Saved
+from paddle_ops._operator import Operator
+from paddle_ops._reuse import Store
+from paddle_ops._strides import optional_array, row_major
+from paddle_ops.segments.checked import checked_indices
+from paddle_ops.sequence.batch import Batch, pack
+
+_encode_out = declare_kernel(
+    "position_encoding_out",
+    "Tensor(a!) out, Tensor x, Tensor offsets, Tensor? table, Tensor? starts, int start, "
+    "float alpha, float beta",
+)
+_DIGITS, _LEVELS = 256, 4
+_tables: Store[Tensor] = Store(capacity=16)
+
+
+def _build_table(like: Tensor, base: float, interleaved: bool) -> Tensor:
+    """The table that csrc/ops/position_encoding.h describes, computed in float64."""
+    half = like.shape[1] // 2
+    numbers = torch.arange(max(half, _DIGITS), dtype=torch.float64, device=like.device)
+    if interleaved:
+        exponents = numbers[:half] / half
+    else:
+        exponents = numbers[:half] / (half - 1) if half > 1 else numbers[1 : half + 1]
+    positions = torch.cat([numbers[:_DIGITS] * _DIGITS**level for level in range(_LEVELS)])
+    angles = positions[:, None] / base**exponents
+    sin, cos = (x.to(accumulator_dtype(like.dtype)) for x in (angles.sin(), angles.cos()))
+
+    def rows(*pairs: tuple[Tensor, Tensor]) -> Tensor:
+        """Each pair fills the sine columns and the cosine columns of every other row."""
+        return torch.stack([torch.stack(p, 2 if interleaved else 1).flatten(1) for p in pairs], 1)
+
+    first = rows((sin, cos), (cos, -sin))[:_DIGITS]
+    return torch.cat([first, rows((sin, sin), (cos, cos))[_DIGITS:]]).flatten(0, 1)
+
+
+class PositionEncoding(Function):
+    schema = (
+        "position_encoding(Tensor x, Tensor offsets, Tensor? starts, SymInt start, float alpha, "
+        "float beta, float base, bool interleaved) -> Tensor"
+    )
+    linear_in = ((0,),)
+    constants: ClassVar = {5: 0.0}
+
+    @staticmethod
+    def allocate(x: Tensor, *_: Any) -> Tensor:
+        return x.new_empty(x.shape)
+
+    @staticmethod
+    def compute(
+        out: Tensor,
+        x: Tensor,
+        offsets: Tensor,
+        starts: Tensor | None,
+        start: int,
+        alpha: float,
+        beta: float,
+        base: float,
+        interleaved: bool,
+    ) -> None:
+        table = None
+        if beta != 0:
+            key = x.shape[1], accumulator_dtype(x.dtype), x.device, base, interleaved
+            table = _tables.get(key, x, lambda: _build_table(x, base, interleaved))
+        _encode_out(out, row_major(x), offsets, table, optional_array(starts), start, alpha, beta)
+
+    @staticmethod
+    def gradients(saved: Saved, grad: Tensor) -> Sequence[Tensor]:
+        _, offsets, _, _, alpha, _, base, interleaved = saved.args
+        if alpha == 1:
+            return (grad,)
+        return (encode(grad, offsets, None, 0, alpha, 0.0, base, interleaved),)
+
+
+encode = Operator(PositionEncoding)
+
+
+def check_scales(alpha: float, beta: float, base: float) -> tuple[float, float, float]:
+    alpha, beta, base = as_float("alpha", alpha), as_float("beta", beta), as_float("base", base)
+    for name, value in (("alpha", alpha), ("beta", beta)):
+        if not value >= 0:
+            raise ValueError(f"{name} is {value}, expected a number that is not negative")
+    if not 0 < base < math.inf:
+        raise ValueError(f"base is {base}, expected a positive number")
+    return alpha, beta, base
+
+
+def _per_sequence(start: Tensor, batch: Batch) -> Tensor:
+    check_integers("start", start, (0, 1))
+    count = batch.offsets.shape[0] - 1
+    start = start.expand(count) if start.dim() == 0 else start
+    check_shape("start", start, (count,))
+    if start.is_cpu and not batch.rows.is_cpu:
+        start = checked_indices(start, 2**31, "start", True, True)
+        return start.to(batch.rows.device, non_blocking=True)
+    check_device("start", start, batch.rows.device)
+    return start.long()
+
+
+def add_position_encoding(
+    x: Tensor,
+    offsets: Tensor | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    start: int | Tensor = 0,
+    base: float = 10000.0,
+    interleaved: bool = False,
+) -> Tensor:
+    """Computes `alpha * x + beta * encoding`, with positions restarting in each sequence.
+
+    With h = D / 2, columns k and h + k hold the sine and cosine of `t / base^(k / (h - 1))`, as in
+    Paddle. With `interleaved`, columns 2k and 2k + 1 hold those of `t / base^(2k / D)`, as in the
+    Transformer paper.
+
+    Args:
+        x: `[T, D]` with `offsets [B + 1]`, or `[B, n, D]`, or jagged. D must be even.
+        alpha, beta: not negative.
+        start: the first row's position: an int, or a tensor `[B]`, below 2^31.
+
+    Returns:
+        A tensor of the shape and form of `x`.
+
+    >>> add_position_encoding(torch.zeros(2, 2), torch.tensor([0, 1, 2])).tolist()
+    [[0.0, 1.0], [0.0, 1.0]]
+    """
+    batch = pack(x, offsets)
+    if batch.rows.shape[1] % 2:
+        raise ValueError(f"x has width {batch.rows.shape[1]}, expected an even width")
+    scales = check_scales(alpha, beta, base)
+    first = (
+        (_per_sequence(start, batch), 0)
+        if isinstance(start, Tensor)
+        else (None, as_int("start", start, 0))
+    )
+    return batch.restore(encode(batch.rows, batch.offsets, *first, *scales, interleaved))

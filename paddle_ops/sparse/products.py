@@ -1,0 +1,231 @@
+"""Sparse x dense and sampled products. The derivatives of each are made of the two.
+
+`winners`, from a maximum or minimum, lets an entry count only in the columns that it won. It has
+a row for each of the pattern's rows if `by_row`, and for each of its columns otherwise.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from paddle_ops._checks import accumulator_dtype
+from paddle_ops._function import Function, Saved
+from paddle_ops._operator import Operator, is_plain, needs_derivative
+from paddle_ops._strides import optional_array, row_major
+from paddle_ops.segments.convert import by_rows, coordinates, row_lengths
+from paddle_ops.segments.group import group_rows
+from paddle_ops.segments.layout import SEGMENTS, Pooling, Segments
+from paddle_ops.segments.loop import segment_dot_out, segment_max_out, segment_sum_out
+
+
+def _gather(values: Tensor | None, dense: Tensor, pattern: Sequence[Any]) -> tuple[Any, ...]:
+    """The arguments with which the segment loop computes `pattern @ dense`."""
+    heads = dense.shape[1] if dense.dim() == 3 else 1
+    return row_major(dense), *by_rows(*pattern), optional_array(values), heads
+
+
+def _row_sparse_gradient(
+    values: Tensor | None, grad: Tensor, winners: Tensor | None, pattern: Segments
+) -> Tensor:
+    """`pattern.T @ grad` as a sparse tensor, one row per distinct column and never one per entry."""
+    used = int(pattern.offsets[-1])
+    rows, columns = coordinates(*pattern)
+    distinct, offsets, order = group_rows(columns[:used].long(), pattern.minor)
+    touched = Segments(offsets, rows.index_select(0, order), order, grad.shape[0])
+    merged = spmm(
+        None if values is None else values[:used],
+        grad,
+        winners,
+        False,
+        Pooling.SUM,
+        False,
+        *touched,
+    )
+    shape = (pattern.minor, *grad.shape[1:])
+    return torch.sparse_coo_tensor(
+        distinct[None], merged, shape, is_coalesced=True, check_invariants=False
+    )
+
+
+def _product_gradients(
+    needs: Sequence[bool],
+    values: Tensor | None,
+    dense: Tensor,
+    grad: Tensor,
+    mask: tuple[Tensor | None, bool],
+    sparse_grad: bool,
+    pattern: Segments,
+) -> tuple[Tensor | None, Tensor | None]:
+    winners, by_row = mask
+    if needs[0] and needs[1] and winners is None and not sparse_grad:
+        operands = values, dense, grad
+        if values is not None and is_plain(*operands) and not needs_derivative(*operands):
+            # Both gradients read the same rows of grad, so one pass over the transpose gives both.
+            both = values.new_empty(values.shape), dense.new_empty(dense.shape)
+            segment_dot_out(
+                *both, row_major(dense), *_gather(values, grad, pattern.t()), None, True, False
+            )
+            return both
+    by_values = sddmm(grad, dense, *mask, *pattern) if needs[0] else None
+    if not needs[1]:
+        return by_values, None
+    if sparse_grad:
+        return by_values, _row_sparse_gradient(values, grad, winners, pattern)
+    return by_values, spmm(values, grad, winners, not by_row, Pooling.SUM, False, *pattern.t())
+
+
+class Spmm(Function):
+    """`pattern @ dense`, or its mean over each row's entries."""
+
+    schema = (
+        "spmm(Tensor? values, Tensor dense, Tensor? winners, bool by_row, int pooling, "
+        f"bool sparse_grad, {SEGMENTS}) -> Tensor"
+    )
+    linear_in = ((0,), (1,))
+
+    @staticmethod
+    def allocate(values: Tensor | None, dense: Tensor, *rest: Any) -> Tensor:
+        offsets, _, _, minor, transposed = rest[-5:]
+        return dense.new_empty((minor if transposed else offsets.shape[0] - 1, *dense.shape[1:]))
+
+    @staticmethod
+    def compute(
+        out: Tensor,
+        values: Tensor | None,
+        dense: Tensor,
+        winners: Tensor | None,
+        by_row: bool,
+        pooling: int,
+        _: bool,
+        *pattern: Any,
+        accumulate: bool = False,
+    ) -> None:
+        segment_sum_out(
+            out, *_gather(values, dense, pattern), winners, by_row, pooling, 0.0, accumulate
+        )
+
+    @staticmethod
+    def gradients(saved: Saved, grad: Tensor) -> Sequence[Tensor | None]:
+        values, dense, winners, by_row, pooling, sparse_grad, *fields = saved.args
+        pattern, dtype = Segments(*fields), grad.dtype
+        if pooling != Pooling.MEAN:
+            return _product_gradients(
+                saved.needs, values, dense, grad, (winners, by_row), sparse_grad, pattern
+            )
+        # Each entry's share could underflow in half precision, and would be rounded twice.
+        values, dense, grad = (
+            x if x is None else x.to(accumulator_dtype(dtype)) for x in (values, dense, grad)
+        )
+        shares = grad / row_lengths(*pattern).clamp(min=1).view(-1, *[1] * (grad.dim() - 1))
+        wide = _product_gradients(
+            saved.needs, values, dense, shares, (winners, by_row), sparse_grad, pattern
+        )
+        return [x if x is None else x.to(dtype) for x in wide]
+
+
+class SpmmExtreme(Function):
+    """The largest or smallest of each row's products, and the entries that they came from."""
+
+    schema = (
+        "spmm_extreme(Tensor? values, Tensor dense, bool minimum, bool sparse_grad, "
+        f"{SEGMENTS}) -> (Tensor, Tensor)"
+    )
+    linear_in = ((0,), (1,))
+    keeps_output = 1
+
+    @staticmethod
+    def allocate(*args: Any) -> tuple[Tensor, Tensor]:
+        out = Spmm.allocate(*args)
+        return out, torch.empty_like(out, dtype=torch.int32)
+
+    @staticmethod
+    def compute(
+        out: tuple[Tensor, Tensor],
+        values: Tensor | None,
+        dense: Tensor,
+        minimum: bool,
+        _: bool,
+        *pattern: Any,
+    ) -> None:
+        segment_max_out(*out, *_gather(values, dense, pattern), minimum, 0.0)
+
+    @staticmethod
+    def gradients(saved: Saved, grad: Tensor) -> Sequence[Tensor | None]:
+        values, dense, _, sparse_grad, *pattern = saved.args
+        return _product_gradients(
+            saved.needs, values, dense, grad, (saved.kept, True), sparse_grad, Segments(*pattern)
+        )
+
+    @classmethod
+    def tangent(cls, args: list[Any], tangents: Sequence[Tensor | None], kept: Any) -> Tensor:
+        return Spmm.tangent([*args[:2], kept, True, Pooling.SUM, *args[3:]], tangents, None)
+
+
+class Sddmm(Function):
+    """For each entry, the dot product of its row of `a` with its column's row of `b`."""
+
+    schema = f"sddmm(Tensor a, Tensor b, Tensor? winners, bool by_row, {SEGMENTS}) -> Tensor"
+    linear_in = ((0,), (1,))
+
+    @staticmethod
+    def allocate(
+        a: Tensor,
+        b: Tensor,
+        winners: Tensor | None,
+        by_row: bool,
+        offsets: Tensor,
+        indices: Tensor,
+        *_: Any,
+    ) -> Tensor:
+        return a.new_empty((indices.shape[0], *a.shape[1:-1]))
+
+    @staticmethod
+    def compute(
+        out: Tensor,
+        a: Tensor,
+        b: Tensor,
+        winners: Tensor | None,
+        by_row: bool,
+        *rest: Any,
+        accumulate: bool = False,
+    ) -> None:
+        *stored, transposed = rest
+        if transposed:  # Swapping the operands does as well as transposing the pattern.
+            a, b, by_row = b, a, not by_row
+        segment_dot_out(
+            out,
+            None,
+            row_major(a),
+            *_gather(None, b, (*stored, False)),
+            winners,
+            by_row,
+            accumulate,
+        )
+
+    @staticmethod
+    def gradients(saved: Saved, grad: Tensor) -> Sequence[Tensor | None]:
+        a, b, winners, by_row, *fields = saved.args
+        pattern, plain = Segments(*fields), (Pooling.SUM, False)
+        return (
+            spmm(grad, b, winners, by_row, *plain, *pattern) if saved.needs[0] else None,
+            spmm(grad, a, winners, not by_row, *plain, *pattern.t()) if saved.needs[1] else None,
+        )
+
+
+spmm = Operator(Spmm)
+spmm_extreme = Operator(SpmmExtreme)
+sddmm = Operator(Sddmm)
+for _operator in (spmm, spmm_extreme, sddmm):
+    _operator.counts_flops(lambda _, dense, *rest: 2 * rest[-4][0] * math.prod(dense[1:]))
+
+
+def reduce_products(
+    values: Tensor | None, dense: Tensor, pooling: int, pattern: Segments, sparse_grad: bool = False
+) -> Tensor:
+    """Pools `values[e] * dense[column e]` over each row. `sparse_grad` is for the gradient of dense."""
+    if pooling <= Pooling.MEAN:
+        return spmm(values, dense, None, True, pooling, sparse_grad, *pattern)
+    return spmm_extreme(values, dense, pooling == Pooling.MIN, sparse_grad, *pattern)[0]

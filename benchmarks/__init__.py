@@ -1,0 +1,1 @@
+"""Times paddle_ops beside the best stock routes. Run `python -m benchmarks --help`."""

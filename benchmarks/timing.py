@@ -1,0 +1,76 @@
+"""Times the routes of a job in turns, so that a slow spell of the machine hits them all alike."""
+
+import statistics
+import time
+
+import torch
+
+from benchmarks.job import OURS, Job, Route, Setup, first_results
+from benchmarks.results import Result
+from examples.measure import peak_bytes
+
+TURN_MS = 20
+MIN_ROUNDS, MAX_ROUNDS = 3, 7
+JOB_SECONDS = 1.5  # After MIN_ROUNDS, no round starts later than this.
+# Before these rounds, a peer leaves if its best time is this many times the best peer's.
+HOPELESS = {0: 8.0, 1: 2.5}
+
+
+def milliseconds(route: Route, device: str, repeats: int = 1) -> float:
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize()
+    begin = time.perf_counter()
+    for _ in range(repeats):
+        route()
+    synchronize()
+    return (time.perf_counter() - begin) * 1e3 / repeats
+
+
+def copy_rate(setup: Setup) -> float:
+    """Bytes read and written per millisecond by a copy too large for the caches."""
+    source = torch.ones(setup.size(1 << 26, 1 << 28), device=setup.device)
+    target = source.clone()
+    times = [milliseconds(lambda: target.copy_(source), setup.device) for _ in range(MAX_ROUNDS)]
+    return 2 * source.nbytes / statistics.median(times)
+
+
+def _median_times(routes: dict[str, Route], peers: list[str], device: str) -> dict[str, float]:
+    def estimate(route: Route) -> float:
+        """The best of a turn's worth of single calls, since one may be cold or interrupted."""
+        calls = [milliseconds(route, device)]
+        while sum(calls) < TURN_MS and len(calls) < 10:
+            calls.append(milliseconds(route, device))
+        return min(calls)
+
+    best = {name: estimate(route) for name, route in routes.items()}
+    times: dict[str, list[float]] = {name: [] for name in routes}
+    deadline = time.perf_counter() + JOB_SECONDS
+    for turn in range(MAX_ROUNDS):
+        if turn >= MIN_ROUNDS and time.perf_counter() > deadline:
+            break
+        if peers and turn in HOPELESS:
+            limit = HOPELESS[turn] * min(best[name] for name in peers)
+            routes = {k: f for k, f in routes.items() if k not in peers or best[k] <= limit}
+        for name, route in routes.items():
+            times[name].append(milliseconds(route, device, max(1, int(TURN_MS / best[name]))))
+            best[name] = min(best[name], times[name][-1])
+    return {name: statistics.median(times[name] or [best[name]]) for name in times}
+
+
+def measure(job: Job, device: str, rate: float) -> Result:
+    """`rate` is the machine's `copy_rate`."""
+    refusals = first_results(job)[1]  # Also compiles, and fills the allocator's pools.
+    routes = {name: route for name, route in job.routes.items() if name not in refusals}
+    peers = [name for name in job.peers if name in routes]
+    times = _median_times(routes, peers, device)
+    measured = routes if job.measures_memory else {}
+    return Result(
+        group=job.group,
+        case=job.case,
+        ours=times.pop(OURS),
+        peers={name: times.pop(name) for name in peers},
+        baselines=times,
+        floor=job.traffic / rate if job.traffic else None,
+        peak_bytes={name: peak_bytes(route, device) for name, route in measured.items()},
+        refusals=refusals,
+    )

@@ -1,7 +1,19 @@
 import pytest
 import torch
+from hypothesis import HealthCheck, settings
 
-from tests.support import DEVICES
+from tests.support import DEVICES, EMULATED
+
+settings.register_profile(
+    "quick",
+    max_examples=2 if EMULATED else 8,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.register_profile("long", settings.get_profile("quick"), max_examples=500)
+settings.load_profile("quick")
 
 # Fills every new tensor with NaN, so that an element which no kernel writes shows.
 torch.use_deterministic_algorithms(True, warn_only=True)

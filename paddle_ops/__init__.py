@@ -1,6 +1,6 @@
 """Fast PyTorch operators for packed sequences, sparse matrices and row-sparse gradients."""
 
-from paddle_ops import nn
+from paddle_ops import distributed, nn, optim
 from paddle_ops._extension import describe_build
 from paddle_ops.rows.selected_rows import SelectedRows
 from paddle_ops.sequence.context_projection import (
@@ -29,10 +29,12 @@ __all__ = [
     "context_projection_backward_data",
     "context_projection_backward_weight",
     "describe_build",
+    "distributed",
     "embedding_bag",
     "lengths_to_offsets",
     "matmul",
     "nn",
+    "optim",
     "row_conv",
     "sampled_add",
     "sampled_matmul",

@@ -1,0 +1,37 @@
+"""Brings a parameter's gradient into the form that the update kernels read."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from paddle_ops._checks import check_floats, check_like
+from paddle_ops.rows.selected_rows import SelectedRows
+from paddle_ops.segments.checked import checked_indices
+from paddle_ops.segments.group import Groups, group_padded
+
+
+def as_selected_rows(sparse: Tensor) -> SelectedRows:
+    """The rows of a COO tensor. With several sparse dimensions, each row that has an entry."""
+    if sparse.sparse_dim() <= 1:
+        return SelectedRows.from_torch(sparse)
+    indices, row_shape = sparse._indices(), sparse.shape[1 : sparse.sparse_dim()]
+    rows, positions = indices[0].unique(return_inverse=True)
+    for index, size in zip(indices[1:], row_shape):
+        positions = positions * size + checked_indices(index, size, "indices", True, True)
+    entries = SelectedRows(positions, sparse._values(), len(rows) * math.prod(row_shape))
+    return SelectedRows(rows, entries.to_dense().view(len(rows), *sparse.shape[1:]), len(sparse))
+
+
+def grouped_gradient(param: Tensor, grad: Tensor) -> tuple[Tensor, Groups]:
+    """The gradient's values, and which of them belong to each row. Checks the rows."""
+    check_floats("the parameter", param)
+    if grad.is_sparse:
+        selected = as_selected_rows(grad)
+        values, (groups, _) = selected.values, group_padded(selected.rows, len(param))
+    else:
+        values = torch.atleast_1d(grad)
+        offsets = torch.arange(len(values) + 1, device=values.device)
+        groups = Groups(offsets[:-1], offsets, None)
+    check_like("the gradient", values, param, (len(values), *param.shape[1:]))
+    return values, groups

@@ -1,0 +1,213 @@
+"""What the optimizers share: splitting a step between our kernels and torch, and loading state."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import ParamsT
+
+from paddle_ops._checks import HALVES, accumulator_dtype, as_int, check_shape
+from paddle_ops.optim.gradients import as_selected_rows, grouped_gradient
+from paddle_ops.rows.update import update_table
+from paddle_ops.segments.group import Groups
+
+Group = dict[str, Any]
+State = dict[str, Any]
+
+
+class Rule(NamedTuple):
+    """A kernel of rows/update.py, its learning rate, and the arguments that only it takes."""
+
+    kernel: Callable[..., None]
+    lr: float
+    arguments: tuple[Any, ...]
+
+
+def new_step_count() -> Tensor:
+    return torch.zeros((), dtype=torch.float32, device="cpu")
+
+
+def count_step(state: State) -> float:
+    """Keeps the count on the host, where reading it never waits for the GPU."""
+    state["step"] = state["step"].cpu().add_(1)
+    return float(state["step"])
+
+
+def _rounds_stochastically(group: Group, param: Tensor) -> bool:
+    return group["stochastic_rounding"] and param.dtype == torch.bfloat16
+
+
+def _next_noise_key(seed: int, index: int, state: State) -> int:
+    # A count of its own, since SGD has no step count and a float32 one stops at 2**24.
+    state["roundings"] = state.get("roundings", 0) + 1
+    digest = hashlib.blake2b(f"{seed} {index} {state['roundings']}".encode(), digest_size=8)
+    return int.from_bytes(digest.digest(), "little", signed=True)
+
+
+class RowSparseOptimizer(Optimizer):
+    """Goes before a torch optimizer among the bases, which still updates the dense gradients."""
+
+    # The state tensors that follow the parameter's shape, and the keys that no state may lack.
+    _buffers: ClassVar[tuple[str, ...]]
+    _required: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, params: ParamsT, args: tuple, kwargs: dict, **options: Any) -> None:
+        # torch checks its arguments on an empty group, so that it allocates no state.
+        super().__init__([{"params": []}], *args, **kwargs)
+        Optimizer.__init__(self, params, self.defaults | options)
+        # Our kernels do not unscale, so GradScaler has to, even with fused=True.
+        self._step_supports_amp_scaling = False
+
+    def add_param_group(self, param_group: Group) -> None:
+        if isinstance(param_group, dict):
+            as_int("seed", param_group.get("seed", self.defaults.get("seed", 0)))
+        super().add_param_group(param_group)
+
+    def _advance(self, group: Group, param: Tensor, state: State) -> Rule:
+        """Creates the state if need be, counts the step, and says how to update the parameter."""
+        raise NotImplementedError
+
+    def _buffer_shape(self, group: Group, param: Tensor) -> torch.Size:
+        return param.shape
+
+    def _needs_kernel(self, group: Group, param: Tensor, grad: Tensor) -> bool:
+        return (grad.is_sparse and not param.is_sparse) or _rounds_stochastically(group, param)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates every parameter that has a gradient, or none if a sparse one is invalid."""
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        self._update()
+        return loss
+
+    @torch._disable_dynamo
+    def _update(self) -> None:
+        fused, dense_groups, index = [], [], 0
+        with torch.set_grad_enabled(self.defaults["differentiable"]):
+            for group in self.param_groups:
+                dense = []
+                for param in group["params"]:
+                    if param.grad is not None and self._needs_kernel(group, param, param.grad):
+                        self._check_supported(group, param)
+                        fused.append((group, param, index, *grouped_gradient(param, param.grad)))
+                    elif param.grad is not None:
+                        dense.append(param)
+                    index += 1
+                if dense:
+                    dense_groups.append(group | {"params": dense})
+            if dense_groups:
+                self._update_with_torch(dense_groups)
+            for arguments in fused:
+                self._update_with_kernel(*arguments)
+
+    def _check_supported(self, group: Group, param: Tensor) -> None:
+        refused = [name for name in ("amsgrad", "differentiable", "capturable") if group.get(name)]
+        if param.is_cuda and torch.cuda.is_current_stream_capturing():
+            refused.append("CUDA graph capture")
+        if refused:
+            raise NotImplementedError(
+                f"{refused[0]} is not supported with sparse gradients, stochastic rounding or "
+                "row-wise Adagrad"
+            )
+        state, dtype = self.state.get(param, {}), accumulator_dtype(param.dtype)
+        for name, buffer in self._buffers_in(state).items():
+            check_shape(f"the optimizer's {name}", buffer, self._buffer_shape(group, param))
+            if (buffer.dtype, buffer.device) != (dtype, param.device):
+                raise ValueError(
+                    f"the optimizer's {name} is {buffer.dtype} on {buffer.device}, expected "
+                    f"{dtype} on {param.device}. Move the model before creating the optimizer."
+                )
+
+    def _buffers_in(self, state: State) -> dict[str, Tensor]:
+        return {name: state[name] for name in self._buffers if state.get(name) is not None}
+
+    def _update_with_kernel(
+        self, group: Group, param: Tensor, index: int, values: Tensor, groups: Groups
+    ) -> None:
+        state = self.state[param]
+        kernel, lr, arguments = self._advance(group, param, state)
+        is_noisy = _rounds_stochastically(group, param)
+        noise_key = _next_noise_key(group["seed"], index, state) if is_noisy else None
+        common = bool(group["lazy"]), bool(group["maximize"]), noise_key, lr
+        if param.dim() == 0:
+            param = param[None]
+            arguments = tuple(x[None] if isinstance(x, Tensor) else x for x in arguments)
+        weight_decay = float(group["weight_decay"])
+        update_table(kernel, param, values, groups, *common, weight_decay, *arguments)
+
+    def _update_with_torch(self, groups: list[Group]) -> None:
+        """Runs torch's step on a twin that lists only these groups, with halves as float32."""
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__, param_groups=groups, state=defaultdict(dict))
+        pairs = []
+        for group in groups:
+            for i, param in enumerate(group["params"]):
+                wide = group["params"][i] = _widened(param)
+                pairs.append((param, wide))
+                state = twin.state[wide] = self.state.get(param, {})
+                if group["fused"] and "step" in state:
+                    state["step"] = state["step"].to(param.device)
+        step: Any = super(RowSparseOptimizer, type(self)).step
+        # torch wraps a class's step in the hooks once that class has an instance. Ours ran them.
+        (step.__wrapped__ if getattr(step, "hooked", False) else step)(twin)
+        for param, wide in pairs:
+            if wide is not param:
+                param.copy_(wide)
+            if twin.state[wide]:
+                self.state[param] = twin.state[wide]
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Loads a checkpoint of this optimizer or of torch's. Options that it lacks are kept."""
+        buffers: dict[Tensor, dict[str, Tensor]] = {}
+
+        # torch would cast the buffers to the parameter's dtype, so they go around its loader.
+        def take_out(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any] | None:
+            sizes = [len(group["params"]) for group in saved["param_groups"]]
+            if sizes != [len(group["params"]) for group in self.param_groups]:
+                return None  # torch reports this.
+            groups, states = [], dict(saved["state"])
+            for own, group in zip(self.param_groups, saved["param_groups"]):
+                groups.append({key: own[key] for key in self.defaults} | group)
+                for param, key in zip(own["params"], group["params"]):
+                    if state := states.get(key):
+                        loaded = buffers[param] = self._loaded_buffers(groups[-1], param, state)
+                        states[key] = {name: x for name, x in state.items() if name not in loaded}
+            return saved | {"state": states, "param_groups": groups}
+
+        def put_back(_: Optimizer) -> None:
+            for param, loaded in buffers.items():
+                self.state[param].update(loaded)
+
+        with (
+            self.register_load_state_dict_pre_hook(take_out),
+            self.register_load_state_dict_post_hook(put_back, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+
+    def _loaded_buffers(self, group: Group, param: Tensor, state: State) -> dict[str, Tensor]:
+        if missing := [name for name in self._required if name not in state]:
+            raise ValueError(
+                f"the checkpoint has no {missing[0]}, so it is not one of {type(self).__name__}"
+            )
+        buffers, shape = self._buffers_in(state), self._buffer_shape(group, param)
+        for name, buffer in buffers.items():
+            buffer = buffer.to(param.device, accumulator_dtype(param.dtype))
+            if buffer.is_sparse and not param.is_sparse:  # torch's SGD keeps such momentum.
+                buffer = as_selected_rows(buffer).to_dense()
+            if buffer.shape == param.shape != shape:  # Plain Adagrad's sums, for row-wise.
+                buffer = buffer.flatten(1).mean(1)
+            check_shape(f"the checkpoint's {name}", buffer, shape)
+            buffers[name] = buffer
+        return buffers
+
+
+def _widened(param: Any) -> Tensor:
+    if param.dtype not in HALVES:
+        return param
+    wide = param.float()
+    wide.grad = param.grad.float()
+    return wide

@@ -30,7 +30,7 @@ def draw(runs: Sequence[Run], path: Path) -> None:
         axes.barh(places, [mean - 1 for mean in means], thickness, left=1, label=run.machine)
         axes.plot([s.worst.speed_up for s in summaries.values()], places, "k|", markersize=6)
         for place, mean in zip(places, means):
-            axes.text(1.04 * max(mean, 1), place, f"{mean:.1f}x", va="center", fontsize=8)
+            axes.text(1.04 * max(mean, 1), place, f"{mean:.2f}x", va="center", fontsize=8)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xscale("log")
     axes.use_sticky_edges = False

@@ -29,7 +29,8 @@ def job_line(result: Result) -> str:
     parts = [
         f"{result.name:52} {ratio:>7}  ours {_duration(result.ours):>9}",
         f"floor {_duration(result.floor)}" if result.floor else "",
-        ", ".join(peers + [f"{name} refuses" for name in result.refusals]),
+        ", ".join(peers),
+        f"refused by {len(result.refusals)} more" if result.refusals else "",
         *_notes(result),
     ]
     return " | ".join(filter(None, parts))

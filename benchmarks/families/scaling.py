@@ -1,4 +1,7 @@
-"""Time and memory on a graph with ten times the nodes and entries."""
+"""Time and memory at ten times the entries.
+
+With the same nodes, the dense operand stays in the same cache. With ten times as many, it leaves.
+"""
 
 from collections.abc import Iterator
 from functools import partial
@@ -11,8 +14,8 @@ from paddle_ops import SparseMatrix, matmul, sampled_matmul
 WIDTH, DEGREE = 32, 16
 
 
-def _routes(setup: Setup, nodes: int) -> dict[str, Route]:
-    rows, cols = torch.randint(nodes, (2, DEGREE * nodes), device=setup.device)
+def _routes(setup: Setup, nodes: int, entries: int) -> dict[str, Route]:
+    rows, cols = torch.randint(nodes, (2, entries), device=setup.device)
     edge_values, b = setup.randn(len(rows)), setup.randn(nodes, WIDTH, grad=True)
     build = partial(SparseMatrix.coo, rows, cols, edge_values, (nodes, nodes))
     matrix = SparseMatrix.from_torch(build().to_torch())
@@ -28,13 +31,14 @@ def _routes(setup: Setup, nodes: int) -> dict[str, Route]:
 
 def jobs(setup: Setup) -> Iterator[Job]:
     nodes = setup.size(1 << 15, 1 << 18)
-    small = _routes(setup, nodes)
-    for name, route in _routes(setup, 10 * nodes).items():
-        yield Job(
-            "tenfold entries",
-            name,
-            route,
-            baselines={"a tenth": small[name]},
-            readers={"a tenth": None},
-            measures_memory=True,
-        )
+    small = _routes(setup, nodes, DEGREE * nodes)
+    for case, scale in (("same nodes", 1), ("tenfold nodes", 10)):
+        for name, route in _routes(setup, scale * nodes, 10 * DEGREE * nodes).items():
+            yield Job(
+                "tenfold entries",
+                f"{name}, {case}",
+                route,
+                baselines={"a tenth": small[name]},
+                readers={"a tenth": None},
+                measures_memory=True,
+            )

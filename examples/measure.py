@@ -1,5 +1,6 @@
 """Time and peak memory of a call, on the CPU or CUDA."""
 
+import os
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -44,6 +45,7 @@ def _memory_events(events: list[Any]) -> Iterator[Any]:
 
 
 def _peak_cpu_bytes(call: Call) -> int:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Otherwise it logs every start and stop.
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         call()
     events = _memory_events(profile.kineto_results.experimental_event_tree())

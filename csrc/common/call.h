@@ -21,9 +21,7 @@ class Call : public Device {
 
   // An output that is written whole.
   Matrix result(const char* name, const Tensor& tensor, Shape shape = {}) {
-    const Matrix matrix = output(name, tensor, shape);
-    prepare_to_fill(matrix.data, matrix.rows * matrix.width * tensor.element_size());
-    return matrix;
+    return prepare_result(output(name, tensor, shape), tensor.element_size());
   }
 
   Segments segments(const char* name, const Tensor& offsets, int64_t entries,

@@ -78,12 +78,19 @@ struct Segments {
   // each a slot of its own. No plan is needed to find them, and so no host sync.
   SHARED_INLINE int64_t slots() const { return longest > kChunk ? ceil_div(entries, kChunk) : 0; }
 
-  // The chunk in `slot`; empty if there is none.
-  KERNEL_INLINE Segment later_chunk(int64_t slot) const {
-    const Segment whole = holding(slot * kChunk);
-    const int64_t begin = slot * kChunk + whole.begin % kChunk;
-    if (whole.index == count || begin == whole.begin || begin >= whole.end) return {};
-    return Segment{whole.index, begin, whole.end}.first_chunk();
+  // Calls f(chunk) for the chunks in the slots [first, last).
+  template <class F>
+  KERNEL_INLINE void for_later_chunks(int64_t first, int64_t last, F f) const {
+    // A chunk starts in a slot only if its segment also holds the slot's first entry.
+    const int64_t stop = (last - 1) * kChunk;
+    for (int64_t i = holding(first * kChunk).index; i < count && offsets[i] <= stop; ++i) {
+      const Segment whole = (*this)[i];
+      if (whole.length() <= kChunk) continue;
+      const int64_t from = greater(whole.begin + kChunk, first * kChunk + whole.begin % kChunk);
+      for (int64_t at = from; at < whole.end && at / kChunk < last; at += kChunk) {
+        f(Segment{i, at, whole.end}.first_chunk());
+      }
+    }
   }
 };
 

@@ -23,7 +23,7 @@ struct Place {
     return load<N>(from.row<T>(row) + column);
   }
   KERNEL_INLINE void write(const Matrix& to, const Vec<Acc<T>, N>& value) const {
-    store(to.row<T>(row) + column, value);
+    store_result(to, to.row<T>(row) + column, value);
   }
 };
 

@@ -9,6 +9,7 @@ namespace paddle_ops {
 struct Matrix {
   void* data = nullptr;
   int64_t rows = 0, width = 0, stride = 0;
+  bool streams = false;  // A result that is written past the caches; see store_result.
 
   SHARED_INLINE explicit operator bool() const { return data != nullptr; }
 

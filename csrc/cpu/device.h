@@ -76,6 +76,18 @@ class Device : public Arguments {
   }
 
  protected:
+  static Matrix prepare_result(Matrix matrix, size_t element_size) {
+    constexpr size_t kStreamedBytes = 4 << 20;
+    const size_t row_bytes = matrix.width * element_size, bytes = matrix.rows * row_bytes;
+    const size_t misalignment =
+        reinterpret_cast<uintptr_t>(matrix.data) | row_bytes | matrix.stride * element_size;
+    matrix.streams =
+        bytes >= kStreamedBytes && misalignment % size_t(kCacheLine) == 0 && !getenv("NO_NT");
+    prepare_to_fill(matrix.data, bytes);
+    return matrix;
+  }
+
+ private:
   // Faulting in a large fresh output 4 KB at a time takes longer than computing it.
   static void prepare_to_fill([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
 #ifdef MADV_HUGEPAGE
@@ -88,7 +100,6 @@ class Device : public Arguments {
 #endif
   }
 
- private:
   static constexpr int64_t kRowOverhead = 16;  // What starting a row costs, in elements.
   static constexpr std::align_val_t kCacheLine{64};
 

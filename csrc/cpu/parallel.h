@@ -6,7 +6,7 @@
 #include <atomic>
 #include <vector>
 
-#include "common/portable.h"
+#include "cpu/vector.h"
 
 namespace paddle_ops {
 
@@ -58,7 +58,7 @@ struct Schedule {
   void run(Callback<int64_t, int64_t> f) const {
     if (workers <= 1) {
       for (int64_t task = 0; task < tasks; ++task) f(task, 0);
-      return;
+      return finish_stores();
     }
     struct alignas(64) Share {
       std::atomic<int64_t> taken{0};
@@ -70,6 +70,7 @@ struct Schedule {
         const int64_t first = tasks * owner / workers, last = tasks * (owner + 1) / workers;
         for (int64_t task; (task = first + shares[owner].taken++) < last;) f(task, worker);
       }
+      finish_stores();
     });
   }
 };

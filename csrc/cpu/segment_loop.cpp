@@ -27,7 +27,8 @@ TileChooser<T> chooser_for(Reduction reduction, bool dots, bool masked) {
 
 template <class T>
 Matrix from(const Matrix& matrix, int64_t row, int64_t column) {
-  return matrix ? Matrix{matrix.row<T>(row) + column, 0, 0, matrix.stride} : Matrix{};
+  return matrix ? Matrix{matrix.row<T>(row) + column, 0, 0, matrix.stride, matrix.streams}
+                : Matrix{};
 }
 
 template <class T>
@@ -37,7 +38,7 @@ class Loop {
   // Whatever form the entries come in, the tiles get them as plain arrays.
   struct alignas(64) Workspace {
     A weights[kChunk], dots[kChunk], unfolded[kChunk * 16 / sizeof(A)];
-    int32_t rows[kChunk + kPrefetchDistance], positions[kChunk];
+    int32_t rows[kChunk + kLookahead], positions[kChunk + kLookahead];
   };
 
  public:
@@ -51,6 +52,7 @@ class Loop {
         width_(gather.source.width) {
     const auto choose = chooser_for<T>(reduction, dots.out, bool(gather.winners));
     const int64_t head_width = gather.head_width();
+    sink_.direct.streams &= head_width * sizeof(A) % 64 == 0;
     for (int64_t column = 0; column < head_width; column += shapes_.back().columns) {
       shapes_.push_back(choose(head_width, head_width - column));
     }
@@ -69,10 +71,10 @@ class Loop {
     const Block partial = allocate(slots), buffer = allocate(buffered ? workers * block_rows : 0);
 
     chunks.run([&](int64_t task, int64_t worker) {
-      for (int64_t slot = chunks.start(task, slots); slot < chunks.start(task + 1, slots); ++slot) {
-        const Segment chunk = segments_.later_chunk(slot);
-        if (chunk.length() > 0) reduce_chunk(workspaces[worker], chunk, rows_of(partial, slot));
-      }
+      segments_.for_later_chunks(
+          chunks.start(task, slots), chunks.start(task + 1, slots), [&](const Segment& chunk) {
+            reduce_chunk(workspaces[worker], chunk, rows_of(partial, chunk.begin / kChunk));
+          });
     });
 
     const auto first_of = [&](int64_t task) {
@@ -90,6 +92,7 @@ class Loop {
         block.first = first, block.last = last;
         if (buffered) sink_.prefetch(first, last);
         if (const Segment segment = segments_[first]; segment.length() > kChunk) {
+          block.values.streams = false;  // It is read back.
           reduce_chunk(workspaces[worker], segment.first_chunk(), block);
           segment.for_later_slots([&](int64_t slot) { combine(block, rows_of(partial, slot)); });
         } else {
@@ -143,19 +146,27 @@ class Loop {
                                 const Block& block) const {
     const int64_t begin = bounds[0], count = bounds[block.last - block.first] - begin;
     const int64_t first_row = gather_.rows ? 0 : begin;
-    Tile<T> tile{.bounds = bounds, .segments = block.last - block.first};
-    tile.rows = as_array(gather_.rows, workspace.rows, begin, count, kPrefetchDistance, 0);
+    const bool is_plain = std::is_same_v<T, A> && gather_.heads == 1;
+    const bool dots_in_place = is_plain && dots_.out && !gather_.order && !dots_.accumulate;
+    Tile<T> tile;
+    tile.bounds = bounds, tile.segments = block.last - block.first;
+    tile.rows = as_array(gather_.rows, workspace.rows, begin, count, 0);
     tile.prefetches = gather_.source.rows * width_ * int64_t(sizeof(T)) > kCachedBytes;
-    tile.dots = workspace.dots, tile.unfolded = workspace.unfolded;
+    tile.scattered = is_plain && gather_.weights && gather_.order && !gather_.negated;
+    tile.scattered_dots = static_cast<const T*>(dots_.out);
+    tile.positions = gather_.winners || tile.scattered
+                         ? as_array(gather_.order, workspace.positions, begin, count, begin)
+                         : nullptr;
+    tile.dots = dots_in_place ? static_cast<A*>(dots_.out) + begin : workspace.dots;
+    tile.unfolded = workspace.unfolded;
     tile.winners_by_segment = gather_.winners_by_segment;
-    if (gather_.winners) {
-      tile.positions = as_array(gather_.order, workspace.positions, begin, count, 0, begin);
-    }
 
     for (int64_t head = 0, column = 0; head < gather_.heads; ++head) {
-      if (reduction_ != Reduction::kNone)
-        tile.weights = weights(workspace.weights, begin, count, head);
-      if (dots_.out) std::fill_n(workspace.dots, count, A(0));
+      tile.weights = tile.scattered || reduction_ == Reduction::kNone
+                         ? static_cast<const A*>(gather_.weights)
+                         : weights(workspace.weights, begin, count, head);
+      tile.adds_dots = false;
+      if (shapes_.empty()) std::fill_n(tile.dots, count, A(0));
       for (const TileShape<T>& shape : shapes_) {
         const int64_t owner = gather_.winners_by_segment ? block.first : first_row;
         tile.source = from<T>(gather_.source, first_row, column);
@@ -165,21 +176,22 @@ class Loop {
         tile.winners = from<int32_t>(gather_.winners, owner, column);
         tile.last_column = shape.last_column, tile.overlap = shape.overlap;
         shape.run(tile);
+        tile.adds_dots = true;
         column += shape.columns;
       }
-      if (dots_.out) store_dots(workspace.dots, begin, count, head);
+      if (dots_.out && !dots_in_place) store_dots(workspace.dots, begin, count, head);
     }
   }
 
-  // list[begin...], readable `spare` entries past `count`. The identity counts from `start`.
+  // list[begin...], readable kLookahead entries past `count`. The identity counts from `start`.
   const int32_t* as_array(const Indices& list, int32_t* buffer, int64_t begin, int64_t count,
-                          int64_t spare, int32_t start) const {
+                          int32_t start) const {
     if (!list) {
-      std::iota(buffer, buffer + count + spare, start);
-    } else if (begin + count + spare <= segments_.entries) {
+      std::iota(buffer, buffer + count + kLookahead, start);
+    } else if (begin + count + kLookahead <= segments_.entries) {
       return list.data + begin;
     } else {
-      std::fill_n(std::copy_n(list.data + begin, count, buffer), spare, 0);
+      std::fill_n(std::copy_n(list.data + begin, count, buffer), kLookahead, 0);
     }
     return buffer;
   }
@@ -240,7 +252,7 @@ class Loop {
   const Gather& gather_;
   const Segments& segments_;
   const Reduction reduction_;
-  const Sink& sink_;
+  Sink sink_;
   const Dots& dots_;
   const int64_t width_;
   std::vector<TileShape<T>> shapes_;

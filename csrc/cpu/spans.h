@@ -86,8 +86,10 @@ void for_spans(Call&, const SpanWork& work, const F& f) {
   const double cost = (8.0 * segments.entries / count + 64) * work.width;
   parallel_ranges(count, cost, [&](int64_t begin, int64_t end) {
     const F local = f;
-    for (int64_t i = begin; i < end; ++i) {
-      visit(local, kWhich == Chunks::kFirst ? segments[i].first_chunk() : segments.later_chunk(i));
+    if constexpr (kWhich == Chunks::kFirst) {
+      for (int64_t i = begin; i < end; ++i) visit(local, segments[i].first_chunk());
+    } else {
+      segments.for_later_chunks(begin, end, [&](const Segment& chunk) { visit(local, chunk); });
     }
   });
 }

@@ -23,8 +23,15 @@ struct Team {
     sweep(Lanes<1>{});
   }
 
-  KERNEL_INLINE void copy(T* to, const T* from, int64_t width) const {
-    if (width == 1) {
+  // `to` lies in `result`.
+  KERNEL_INLINE void copy(const Matrix& result, T* to, const T* from, int64_t width) const {
+    constexpr int kPerLine = 64 / sizeof(T);
+    if (result.streams) {
+      for (int64_t c = 0; c < width; c += kPerLine) {
+        store_result(result, reinterpret_cast<int32_t*>(to + c),
+                     load_as<int32_t, 16>(reinterpret_cast<const int32_t*>(from + c)));
+      }
+    } else if (width == 1) {
       *to = *from;
     } else {
       std::memmove(to, from, width * sizeof(T));

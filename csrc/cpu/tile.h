@@ -1,6 +1,8 @@
 // The innermost part of the segment loop: a block of segments, a tile of columns held in registers.
 #pragma once
 
+#include <array>
+
 #include "common/views.h"
 #include "cpu/vector.h"
 
@@ -9,6 +11,8 @@ namespace paddle_ops {
 // What is done with each gathered row. Several can share one pass.
 enum Step : unsigned { kSum = 1, kDot = 2, kMax = 4, kMasked = 8 };
 
+inline constexpr int kLookahead = 32;  // No prefetch looks further ahead, in entries.
+
 // Entries count from the block's first. All pointers already point at the tile's first column.
 template <class T>
 struct Tile {
@@ -16,10 +20,15 @@ struct Tile {
 
   const int64_t* bounds;  // [segments + 1]
   int64_t segments;
-  const int32_t* rows;  // Readable kPrefetchDistance entries past the end.
-  const A* weights;
+  const int32_t *rows, *positions;  // Readable kLookahead entries past the end.
   Matrix source;
   bool prefetches;
+
+  // Scattered weights are found through `positions`. Fetching them in this loop hides their cache
+  // misses behind those of the rows, and the same goes for the places where dots will be stored.
+  const A* weights;
+  bool scattered;
+  const T* scattered_dots;
 
   // The last register ends where the row does, even if it then overlaps the one before.
   // That serves every width without masked loads, which only AVX-512 has for all dtypes.
@@ -27,48 +36,76 @@ struct Tile {
 
   Matrix results;  // Of A, for kSum and kMax.
   Matrix best;     // Of int32 entry numbers, for kMax.
-  Matrix held;     // For kDot, as are the next two.
-  A* dots;         // [entries], added to.
-  A* unfolded;     // Scratch: 16 bytes per entry.
 
-  Matrix winners;  // For kMasked, as are the next two.
+  Matrix held;  // For kDot, as are the next three.
+  A* dots;
+  bool adds_dots;
+  A* unfolded;  // Scratch: 16 bytes per entry.
+
+  Matrix winners;  // For kMasked.
   bool winners_by_segment;
-  const int32_t* positions;
 };
-
-inline constexpr int kPrefetchDistance = 12;
 
 // Finishing the dot products of a whole block at once keeps the shuffles full width.
 template <class A, int kLanes>
-[[gnu::noinline]] void add_folded(A* __restrict dots, const A* __restrict lanes, int64_t entries) {
+[[gnu::noinline]] void finish_dots(A* __restrict dots, const A* __restrict lanes, int64_t entries,
+                                   bool adds) {
   for (int64_t e = 0; e < entries; ++e) {
     const A* x = lanes + e * kLanes;
-    if constexpr (kLanes == 4) dots[e] += (x[0] + x[1]) + (x[2] + x[3]);
-    if constexpr (kLanes == 2) dots[e] += x[0] + x[1];
-    if constexpr (kLanes == 1) dots[e] += x[0];
+    const A dot = kLanes == 4 ? (x[0] + x[1]) + (x[2] + x[3]) : kLanes == 2 ? x[0] + x[1] : x[0];
+    dots[e] = adds ? dots[e] + dot : dot;
   }
 }
 
-template <class T, unsigned kSteps, int kLanes, int kRegisters, bool kPrefetch>
-KERNEL_INLINE void walk_tile(const Tile<T> tile) {
+// Folds `kCount` vectors to 1 / kCount of their width each, side by side in one register.
+// That takes half the shuffles of folding them one by one, and adds in the same order.
+template <int kCount, class A, int N>
+KERNEL_INLINE Vec<A, N> fold_together(const Vec<A, N>* vectors) {
+  if constexpr (kCount == 1) {
+    return *vectors;
+  } else {
+    constexpr int kKept = N / kCount;
+    const auto a = fold_together<kCount / 2>(vectors).part[0];
+    const auto b = fold_together<kCount / 2>(vectors + kCount / 2).part[0];
+    return [&]<int... I>(std::integer_sequence<int, I...>) {
+      return Vec<A, N>{__builtin_shufflevector(a, b, (I + I / kKept * kKept)...) +
+                       __builtin_shufflevector(a, b, (I + I / kKept * kKept + kKept)...)};
+    }(std::make_integer_sequence<int, N>());
+  }
+}
+
+template <class T, unsigned kSteps, int kLanes, int kRegisters>
+[[gnu::flatten]] void run_tile(const Tile<T>& given) {
   using A = Acc<T>;
   using Int = IntLike<A>;
   using V = Vec<A, kLanes>;
   constexpr int kLast = kRegisters - 1, kUnfolded = lesser<int>(kLanes, 16 / sizeof(A));
-  // A narrow tile would wait on its own additions, so it keeps two sums and alternates.
-  constexpr int kStreams = kRegisters <= 2 && !(kSteps & (kMax | kMasked)) ? 2 : 1;
   constexpr int kTileBytes = kRegisters * kLanes * sizeof(T);
+  constexpr int kRowsAhead = kTileBytes <= 128 ? 24 : kTileBytes <= 256 ? 16 : 12;
+  // Entries per turn of the loop. A single register would wait on its own additions, so it keeps
+  // a sum for each; narrow dot products are folded together.
+  constexpr bool kSplitsSum = kSteps == kSum && kRegisters == 1;
+  constexpr bool kFoldsTogether = kSteps & kDot && !(kSteps & kMasked) && kRegisters <= 2;
+  constexpr int kGroup = kSplitsSum ? 2 : kFoldsTogether ? kLanes / kUnfolded : 1;
+  static_assert(kRowsAhead <= kLookahead);
 
+  const Tile<T> tile = given;  // A copy cannot alias the stores, so it stays in registers.
   const auto column = [&](int r) { return r == kLast ? tile.last_column : r * kLanes; };
   const auto is_new =
       map([&](auto lane) { return lane >= Int(tile.overlap) ? lane * 0 + 1 : lane * 0; },
           lane_numbers<Int, kLanes>());
+  const auto weight_of = [&](int64_t e) {
+    if (!std::is_same_v<T, A> || !tile.scattered) return tile.weights[e];
+    __builtin_prefetch(tile.weights + tile.positions[e + kLookahead]);
+    if constexpr (kSteps & kDot) __builtin_prefetch(tile.scattered_dots + tile.positions[e]);
+    return tile.weights[tile.positions[e]];
+  };
   const int64_t base = tile.bounds[0];
   int64_t e = 0;
 
   for (int64_t s = 0; s < tile.segments; ++s) {
     const int64_t end = tile.bounds[s + 1] - base;
-    V sums[kStreams][kRegisters] = {}, held[kRegisters];
+    V sums[kRegisters + kSplitsSum] = {}, held[kRegisters];
     Best<A, kLanes> best[kRegisters];
     UNROLL for (int r = 0; r < kRegisters; ++r) {
       if constexpr (kSteps & kDot) held[r] = load<kLanes>(tile.held.template row<T>(s) + column(r));
@@ -76,11 +113,12 @@ KERNEL_INLINE void walk_tile(const Tile<T> tile) {
         best[r] = {splat<kLanes>(-kInfinity<A>), splat<kLanes>(Int(base + e))};
     }
 
-    const auto visit = [&](V(&sum)[kRegisters]) {
+    // Takes in entry e, and returns its dot product, lane by lane.
+    const auto visit = [&](V* sum) {
       const T* row = tile.source.template row<T>(tile.rows[e]);
-      if constexpr (kPrefetch) {
+      if (tile.prefetches) {
         const auto ahead = uintptr_t(tile.source.data) +
-                           tile.rows[e + kPrefetchDistance] * tile.source.stride * sizeof(T);
+                           tile.rows[e + kRowsAhead] * tile.source.stride * sizeof(T);
         UNROLL for (int byte = 0; byte < kTileBytes; byte += 64) {
           __builtin_prefetch(reinterpret_cast<const void*>(ahead + byte));
         }
@@ -94,8 +132,8 @@ KERNEL_INLINE void walk_tile(const Tile<T> tile) {
           return term;
         }
       };
-      const V weight = splat<kLanes>(kSteps & (kSum | kMax) ? tile.weights[e] : A(0));
-      V dot;
+      const V weight = splat<kLanes>(kSteps & (kSum | kMax) ? weight_of(e) : A(0));
+      V dot{};
       UNROLL for (int r = kLast; r >= 0; --r) {
         const V x = load<kLanes>(row + column(r));
         if constexpr (kSteps & kSum) sum[r] = sum[r] + counted(x * weight, r);
@@ -105,21 +143,26 @@ KERNEL_INLINE void walk_tile(const Tile<T> tile) {
           dot = r < kLast ? dot + product : kLanes == 1 ? product : where_equal(is_new, 1, product);
         }
       }
-      if constexpr (kSteps & kDot)
-        store(tile.unfolded + e * kUnfolded, fold<kUnfolded>(dot, Plus{}));
+      ++e;
+      return dot;
     };
 
+    while (kGroup > 1 && e + kGroup <= end) {
+      V dots[kGroup];
+      UNROLL for (int i = 0; i < kGroup; ++i) dots[i] = visit(sums + kSplitsSum * i);
+      if constexpr (kSteps & kDot)
+        store(tile.unfolded + (e - kGroup) * kUnfolded, fold_together<kGroup>(dots));
+    }
     while (e < end) {
-      visit(sums[0]);
-      if (++e == end || kStreams == 1) continue;
-      visit(sums[kStreams - 1]);
-      ++e;
+      const V dot = visit(sums);
+      if constexpr (kSteps & kDot)
+        store(tile.unfolded + (e - 1) * kUnfolded, fold<kUnfolded>(dot, Plus{}));
     }
 
+    if constexpr (kSplitsSum) sums[0] = sums[0] + sums[1];
     UNROLL for (int r = 0; r < kRegisters; ++r) {
       if constexpr (kSteps & kSum) {
-        const V sum = kStreams == 2 ? sums[0][r] + sums[kStreams - 1][r] : sums[0][r];
-        store(tile.results.template row<A>(s) + column(r), sum);
+        store_result(tile.results, tile.results.template row<A>(s) + column(r), sums[r]);
       }
       if constexpr (kSteps & kMax) {
         store(tile.results.template row<A>(s) + column(r), best[r].value);
@@ -127,16 +170,8 @@ KERNEL_INLINE void walk_tile(const Tile<T> tile) {
       }
     }
   }
-  if constexpr (kSteps & kDot) add_folded<A, kUnfolded>(tile.dots, tile.unfolded, e);
-}
-
-template <class T, unsigned kSteps, int kLanes, int kRegisters>
-[[gnu::flatten]] void run_tile(const Tile<T>& tile) {
-  if (tile.prefetches) {
-    walk_tile<T, kSteps, kLanes, kRegisters, true>(tile);
-  } else {
-    walk_tile<T, kSteps, kLanes, kRegisters, false>(tile);
-  }
+  if constexpr (kSteps & kDot)
+    finish_dots<A, kUnfolded>(tile.dots, tile.unfolded, e, tile.adds_dots);
 }
 
 // The next tile of a row: its kernel, and the columns that it covers.

@@ -5,7 +5,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "common/portable.h"
+#include "common/views.h"
 
 #ifdef __SSE2__
 #include <immintrin.h>
@@ -168,6 +168,43 @@ KERNEL_INLINE void store(T* to, const Vec<A, N>& value) {
       simd::write(to + i * kLanes, simd::convert<T, kLanes>(value.part[i]));
     }
   }
+}
+
+// An ordinary store first reads its cache line, and evicts an operand for it. For a result that
+// outgrows the cache anyway, streaming stores avoid both. Schedule::run ends them with a fence.
+template <class T, class A, int N>
+KERNEL_INLINE void store_result([[maybe_unused]] const Matrix& result, T* to,
+                                const Vec<A, N>& value) {
+#ifdef __AVX2__
+  constexpr int kBytes = N * sizeof(T);
+  if constexpr (kBytes >= 32) {
+    if (result.streams) {
+      T lanes[N];
+      store(lanes, value);
+      const auto* from = reinterpret_cast<const char*>(lanes);
+#ifdef __AVX512F__
+      if constexpr (kBytes >= 64) {
+        UNROLL for (int i = 0; i < kBytes / 64; ++i) {
+          _mm512_stream_si512(reinterpret_cast<__m512i*>(to) + i,
+                              simd::read<__m512i>(from + 64 * i));
+        }
+        return;
+      }
+#endif
+      UNROLL for (int i = 0; i < kBytes / 32; ++i) {
+        _mm256_stream_si256(reinterpret_cast<__m256i*>(to) + i, simd::read<__m256i>(from + 32 * i));
+      }
+      return;
+    }
+  }
+#endif
+  store(to, value);
+}
+
+inline void finish_stores() {
+#ifdef __AVX2__
+  _mm_sfence();
+#endif
 }
 
 // Stores only the first `count` lanes of one register.

@@ -14,7 +14,7 @@ __global__ void __launch_bounds__(kBlock)
     team.share(segments.count, [&](int64_t i) { f(team, segments[i]); });
   } else {
     team.share(segments.slots(), [&](int64_t slot) {
-      if (const Segment chunk = segments.later_chunk(slot); chunk.length() > 0) f(team, chunk);
+      segments.for_later_chunks(slot, slot + 1, [&](const Segment& chunk) { f(team, chunk); });
     });
   }
 }

@@ -128,7 +128,7 @@ class Device : public Arguments {
   }
 
  protected:
-  static void prepare_to_fill(void*, size_t) {}
+  static Matrix prepare_result(const Matrix& matrix, size_t) { return matrix; }
 
  private:
   static int32_t index_of(const Tensor& lead) {

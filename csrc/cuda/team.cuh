@@ -51,7 +51,7 @@ struct Team {
   }
 
   // Loads are issued in batches: the compiler cannot move one ahead of a store that may alias it.
-  KERNEL_INLINE void copy(T* to, const T* from, int64_t width) const {
+  KERNEL_INLINE void copy(const Matrix&, T* to, const T* from, int64_t width) const {
     constexpr int kBatch = 4;
     const int step = N << shape.column_bits;
     for (int64_t c = column_lane() * N; c < width; c += kBatch * step) {

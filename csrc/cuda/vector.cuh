@@ -5,7 +5,7 @@
 
 #include <cstring>
 
-#include "common/portable.h"
+#include "common/views.h"
 
 namespace paddle_ops {
 
@@ -70,6 +70,11 @@ KERNEL_INLINE void store(T* to, const Vec<A, N>& value) {
   Words<T, N> words;
   memcpy(static_cast<void*>(words.word), elements, sizeof(elements));
   words.write(to);
+}
+
+template <class T, class A, int N>
+KERNEL_INLINE void store_result(const Matrix&, T* to, const Vec<A, N>& value) {
+  store(to, value);
 }
 
 template <class To, class From, int N>

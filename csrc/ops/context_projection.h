@@ -21,17 +21,17 @@ struct ProjectRows {
           T* to = out.row<T>(row - first_row);
           const Range inside = window.taps_inside(row, sequence);
           if (!accumulate && x.stride == x.width && inside.end - inside.begin == window.length) {
-            return team.copy(to, x.row<T>(row + window.start), out.width);
+            return team.copy(out, to, x.row<T>(row + window.start), out.width);
           }
           for (int64_t tap = 0; tap < window.length; ++tap, to += x.width) {
             const T* from = window.source<T>(x, padding, row, tap, sequence);
             if (accumulate) {
               if (!from) continue;
               team.columns(x.width, [&]<int N>(Lanes<N>, int64_t c) {
-                store_or_add(to + c, load<N>(from + c), true);
+                store_or_add(out, to + c, load<N>(from + c), true);
               });
             } else if (from) {
-              team.copy(to, from, x.width);
+              team.copy(out, to, from, x.width);
             } else {
               fill_row(team, to, x.width, 0);
             }
@@ -59,7 +59,7 @@ struct GatherBlocks {
           const int64_t block = mirrored.length - 1 - tap;
           sum = sum + load<N>(grad_out.row<T>(row + mirrored.start + tap) + block * width + c);
         }
-        store_or_add(grad_x.row<T>(row) + c, sum, accumulate);
+        store_or_add(grad_x, grad_x.row<T>(row) + c, sum, accumulate);
       });
     });
   }
@@ -101,7 +101,9 @@ inline void context_projection_out(const Tensor& out, const Tensor& x,
   const Window window = Window::checked(start, length);
   const Matrix rows = call.input("x", x);
   const Matrix pads = call.input("padding_weight", padding, {window.padding_rows(), rows.width});
-  const Matrix result = call.result("out", out);
+  Matrix result = call.result("out", out);
+  result.streams &=
+      rows.width * x.element_size() % 64 == 0;  // Each block must be whole cache lines.
   require(result.width % length == 0 && result.width / length == rows.width, "out has width ",
           result.width, ", expected context_length times ", rows.width);
   require(0 <= first_row && first_row <= rows.rows - result.rows, "out does not fit the rows of x");

@@ -20,7 +20,7 @@ struct SumGroups {
       const int64_t row = item % rows, first = item / rows * group_size;
       const int64_t last = lesser(batch, first + group_size);
       team.template columns<kTileRegisters>(out.width, [&](auto lanes, int64_t c) {
-        store_or_add(out.row<To>(item) + c, terms(lanes, row, c, first, last), accumulate);
+        store_or_add(out, out.row<To>(item) + c, terms(lanes, row, c, first, last), accumulate);
       });
     }
   }

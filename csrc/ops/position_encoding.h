@@ -44,7 +44,7 @@ struct EncodeRows {
       T* to = out.row<T>(row);
       team.template columns<2>(x.width, [&]<int N>(Lanes<N>, int64_t c) {
         const Vec<A, N> scaled = load<N>(from + c) * alpha;
-        store(to + c, table ? scaled + encoding<N>(position, c) * beta : scaled);
+        store_result(out, to + c, table ? scaled + encoding<N>(position, c) * beta : scaled);
       });
     });
   }

@@ -19,7 +19,7 @@ struct FetchRows {
       DEVICE_ASSERT((length == kAny || t < length) &&
                     "paddle_ops: a sequence exceeds the padded length");
       const int64_t from = length == kAny ? sequence.end - 1 - t : sequence.index * length + t;
-      team.copy(out.row<T>(row), source.row<T>(from), out.width);
+      team.copy(out, out.row<T>(row), source.row<T>(from), out.width);
     });
   }
 };
@@ -39,7 +39,7 @@ struct PadRows {
       DEVICE_ASSERT(sequence.length() <= length &&
                     "paddle_ops: a sequence exceeds the padded length");
       if (t < sequence.length()) {
-        team.copy(out.row<T>(row), x.row<T>(sequence.begin + t), out.width);
+        team.copy(out, out.row<T>(row), x.row<T>(sequence.begin + t), out.width);
       } else {
         fill_row(team, out.row<T>(row), out.width, fill);
       }

@@ -22,7 +22,7 @@ struct ConvolveRows {
           sum = sum +
                 load<N>(weight.row<T>(tap) + c) * load<N>(x.row<T>(row + window.start + tap) + c);
         }
-        store(out.row<T>(row) + c, sum);
+        store_result(out, out.row<T>(row) + c, sum);
       });
     });
   }

@@ -12,8 +12,10 @@ inline constexpr int64_t kStrip = 8;
 inline constexpr int kTileRegisters = 4;
 
 template <class T, class A, int N>
-KERNEL_INLINE void store_or_add(T* to, const Vec<A, N>& value, bool accumulate) {
-  store(to, accumulate ? value + load<N>(to) : value);
+KERNEL_INLINE void store_or_add(const Matrix& result, T* to, const Vec<A, N>& value,
+                                bool accumulate) {
+  if (!accumulate) return store_result(result, to, value);
+  store(to, value + load<N>(to));
 }
 
 template <class AnyTeam, class T>

@@ -21,7 +21,8 @@ struct ExpandRows {
       team.template columns<kTileRegisters>(out.width, [&]<int N>(Lanes<N>, int64_t c) {
         const Vec<A, N> share = divisor.divide(load<N>(source.row<T>(segment.index) + c));
         const auto write = [&](auto value_at) {
-          for (int64_t e = first; e < last; ++e) store(out.row<T>(order[e]) + c, value_at(e));
+          for (int64_t e = first; e < last; ++e)
+            store_result(out, out.row<T>(order[e]) + c, value_at(e));
         };
         if (added) {
           write([&](int64_t e) { return share + load<N>(added.row<T>(added_rows[e]) + c); });

@@ -24,7 +24,7 @@ struct StoreSums {
     const Divisor<Acc<T>> divisor(pooling, segment.length());
     T* to = out.row<T>(segment.index);
     row.for_each([&]<class V>(int64_t c, const V& sum) {
-      store_or_add(to + c, segment.length() ? divisor.divide(sum) : splat<V::kLanes>(fill),
+      store_or_add(out, to + c, segment.length() ? divisor.divide(sum) : splat<V::kLanes>(fill),
                    accumulate);
     });
   }
@@ -67,7 +67,8 @@ struct PickRows {
       if (const Segment segment = segments[i]; segment.length() == 0) {
         fill_row(team, out.row<T>(i), out.width, fill);
       } else {
-        team.copy(out.row<T>(i), source.row<T>(last ? segment.end - 1 : segment.begin), out.width);
+        team.copy(out, out.row<T>(i), source.row<T>(last ? segment.end - 1 : segment.begin),
+                  out.width);
       }
     }
   }

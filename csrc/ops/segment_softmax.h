@@ -77,7 +77,7 @@ struct SoftmaxBackward {
   }
 };
 
-// One summary per slot of Segments::later_chunk.
+// One summary per slot of a later chunk.
 template <class A>
 struct SummarySlots {
   Matrix rows;

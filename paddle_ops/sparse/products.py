@@ -21,6 +21,9 @@ from paddle_ops.segments.layout import SEGMENTS, Pooling, Segments
 from paddle_ops.segments.loop import segment_dot_out, segment_max_out, segment_sum_out
 
 
+_FUSED_ROW_BYTES = 256
+
+
 def _gather(values: Tensor | None, dense: Tensor, pattern: Sequence[Any]) -> tuple[Any, ...]:
     """The arguments with which the segment loop computes `pattern @ dense`."""
     heads = dense.shape[1] if dense.dim() == 3 else 1
@@ -50,6 +53,16 @@ def _row_sparse_gradient(
     )
 
 
+def _fuses(values: Tensor | None, dense: Tensor, grad: Tensor) -> bool:
+    """Whether to get both gradients from one pass over the transpose, which reads grad once.
+
+    It then has to scatter the gradient of values, which costs more than rereading a narrow row.
+    """
+    if not is_plain(values, dense, grad) or needs_derivative(values, dense, grad):
+        return False
+    return dense.is_cpu and dense.shape[-1] * dense.element_size() >= _FUSED_ROW_BYTES
+
+
 def _product_gradients(
     needs: Sequence[bool],
     values: Tensor | None,
@@ -60,15 +73,12 @@ def _product_gradients(
     pattern: Segments,
 ) -> tuple[Tensor | None, Tensor | None]:
     winners, by_row = mask
-    if needs[0] and needs[1] and winners is None and not sparse_grad:
-        operands = values, dense, grad
-        if values is not None and is_plain(*operands) and not needs_derivative(*operands):
-            # Both gradients read the same rows of grad, so one pass over the transpose gives both.
-            both = values.new_empty(values.shape), dense.new_empty(dense.shape)
-            segment_dot_out(
-                *both, row_major(dense), *_gather(values, grad, pattern.t()), None, True, False
-            )
-            return both
+    if needs[0] and needs[1] and winners is None and not sparse_grad and _fuses(values, dense, grad):
+        assert values is not None
+        both = values.new_empty(values.shape), dense.new_empty(dense.shape)
+        gather = _gather(values, grad, pattern.t())
+        segment_dot_out(*both, row_major(dense), *gather, None, True, False)
+        return both
     by_values = sddmm(grad, dense, *mask, *pattern) if needs[0] else None
     if not needs[1]:
         return by_values, None

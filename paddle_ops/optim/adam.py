@@ -64,7 +64,7 @@ class Adam(RowSparseOptimizer, torch.optim.Adam):
 
 
 class AdamW(Adam, torch.optim.AdamW):
-    """`torch.optim.AdamW`, with the further arguments of `Adam`. Lazy steps decay touched rows only.
+    """`torch.optim.AdamW`, with the arguments that `Adam` adds. Lazy steps decay only their rows.
 
     >>> table = torch.nn.Embedding.from_pretrained(torch.ones(2, 1), freeze=False, sparse=True)
     >>> (0 * table(torch.tensor([1]))).sum().backward()

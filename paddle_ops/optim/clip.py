@@ -73,7 +73,16 @@ def clip_grad_norm_(
             for g in grads
         ]
         norm = torch.nn.utils.get_total_norm(parts, norm_type, error_if_nonfinite, foreach)
-        torch.nn.utils.clip_grads_with_norm_(lent, max_norm, norm, foreach)
+        torch.nn.utils.clip_grads_with_norm_(
+            [p for p in lent if p.grad is not None and p.grad.dtype not in HALVES],
+            max_norm,
+            norm,
+            foreach,
+        )
+        # On CUDA torch would first round the factor to half, where it can vanish.
+        for grad in (g for g in grads if g.dtype in HALVES):
+            factor = (float(max_norm) / (norm + 1e-6)).clamp(max=1.0)
+            grad.copy_(grad.float().mul_(factor.to(grad.device)))
     return norm
 
 

@@ -1,0 +1,172 @@
+"""Predicts ratings by matrix factorisation. A step costs only the rows that its batch touches.
+
+    python -m examples.recommender --checkpoint run.pt
+    torchrun --nproc-per-node 2 -m examples.recommender
+
+The first 90% of the ratings are for training and the rest for testing.
+"""
+
+import argparse
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from examples.inputs import Archive, load_or_exit, make_parser, positive
+from paddle_ops import optim
+from paddle_ops.distributed import TableSync
+
+FACTORS = 16
+BATCH = 1024
+LEARNING_RATE = 0.01
+L2 = 0.1
+MAX_NORM = 1.0
+
+
+class Ratings(NamedTuple):
+    users: Tensor  # [N]
+    items: Tensor  # [N]
+    scores: Tensor  # [N]
+
+    def take(self, index: Tensor | slice) -> "Ratings":
+        return Ratings(*(column[index] for column in self))
+
+
+def generate_ratings(count: int = 40_000, users: int = 1000, items: int = 500) -> Ratings:
+    """Noisy scores from hidden tastes and qualities. A few items take most of the ratings."""
+    generator = torch.Generator().manual_seed(0)
+    user = torch.randint(users, (count,), generator=generator)
+    item = (torch.rand(count, generator=generator) ** 3 * items).long()
+    taste = torch.randn(users, 3, generator=generator)[user]
+    quality = torch.randn(items, 3, generator=generator)[item]
+    liking = (taste[:, 0] + quality[:, 0]) / 2 + (taste[:, 1:] * quality[:, 1:]).sum(1)
+    return Ratings(user, item, 6 + liking + torch.randn(count, generator=generator) / 2)
+
+
+def load_ratings(path: Path) -> Ratings:
+    archive = Archive(path)
+    users = archive.ids("user")
+    items, scores = archive.ids("item", count=len(users)), archive.array("rating")
+    if len(users) < 2:
+        raise ValueError("it has one rating, expected some to train on and some to test")
+    if scores.dtype.kind not in "iuf" or scores.shape != users.shape:
+        got = f"{scores.dtype}{list(scores.shape)}"
+        raise ValueError(f"rating is {got}, expected {len(users)} numbers")
+    ratings = Ratings(users, items, torch.from_numpy(scores.astype("float32")))
+    if not ratings.scores.isfinite().all():
+        raise ValueError("rating holds NaN or infinity")
+    return ratings
+
+
+class Recommender(torch.nn.Module):
+    """Each table row holds a bias, then the factors. The overall mean is a dense parameter."""
+
+    def __init__(self, users: int, items: int, mean: float) -> None:
+        super().__init__()
+        self.users = torch.nn.Embedding(users, 1 + FACTORS, sparse=True)
+        self.items = torch.nn.Embedding(items, 1 + FACTORS, sparse=True)
+        self.mean = torch.nn.Parameter(torch.tensor(mean))
+        for table in (self.users, self.items):
+            torch.nn.init.normal_(table.weight, std=0.01)
+
+    def forward(self, ratings: Ratings) -> tuple[Tensor, Tensor]:
+        """Each rating's squared error, and the squared norm of the two rows behind it."""
+        user, item = self.users(ratings.users), self.items(ratings.items)
+        predicted = self.mean + user[:, 0] + item[:, 0] + (user[:, 1:] * item[:, 1:]).sum(1)
+        return (predicted - ratings.scores).square(), (user.square() + item.square()).sum(1)
+
+
+class Trainer:
+    """Every process holds the whole model, and takes its share of each batch."""
+
+    def __init__(self, model: Recommender) -> None:
+        self.model, self.epochs_done = model, 0
+        self.rank, self.ranks, self.sync, self.network = 0, 1, None, model
+        if dist.is_initialized():
+            self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
+            self.sync = TableSync(model)
+            self.network = DistributedDataParallel(model)
+        self.optimizer = optim.Adam(model.parameters(), lr=LEARNING_RATE)
+
+    def train_epoch(self, ratings: Ratings) -> None:
+        # The order depends on the epoch alone, so a checkpoint needs no generator.
+        generator = torch.Generator().manual_seed(self.epochs_done)
+        for batch in torch.randperm(len(ratings.scores), generator=generator).split(BATCH):
+            errors, norms = self.network(ratings.take(batch[self.rank :: self.ranks]))
+            self.optimizer.zero_grad()
+            # The ranks' gradients are averaged, and their shares may be uneven.
+            ((errors + L2 * norms).sum() * self.ranks / len(batch)).backward()
+            if self.sync:
+                self.sync.average_gradients()
+            optim.clip_grad_norm_(self.model.parameters(), MAX_NORM)
+            self.optimizer.step()
+        self.epochs_done += 1
+
+    @torch.no_grad()
+    def rmse(self, ratings: Ratings) -> float:
+        return self.model(ratings)[0].mean().sqrt().item()
+
+    def save(self, path: Path) -> None:
+        """Replaces the file in one move, so an interrupted run keeps its last checkpoint."""
+        state = {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
+        partial = path.with_name(f"{path.name}.partial")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        torch.save(state | {"epochs_done": self.epochs_done}, partial)
+        partial.replace(path)
+
+    def load(self, path: Path) -> None:
+        try:
+            state = torch.load(path, map_location="cpu")
+            self.model.load_state_dict(state["model"])
+            self.optimizer.load_state_dict(state["optimizer"])
+            self.epochs_done = state["epochs_done"]
+        except Exception as error:
+            raise SystemExit(f"Cannot resume from {path}: {error!r}") from error
+
+
+def run(ratings: Ratings, args: argparse.Namespace) -> None:
+    ratings = Ratings(*(column.to(args.device) for column in ratings))
+    split = len(ratings.scores) * 9 // 10
+    training, test = ratings.take(slice(split)), ratings.take(slice(split, None))
+    mean = training.scores.mean().item()
+    torch.manual_seed(0)
+    model = Recommender(int(ratings.users.max()) + 1, int(ratings.items.max()) + 1, mean)
+    trainer = Trainer(model.to(args.device))
+    if args.checkpoint and args.checkpoint.exists():
+        trainer.load(args.checkpoint)
+    while trainer.epochs_done < args.epochs:
+        trainer.train_epoch(training)
+        if trainer.rank == 0:
+            print(f"epoch {trainer.epochs_done}: training RMSE {trainer.rmse(training):.4f}")
+            if args.checkpoint:
+                trainer.save(args.checkpoint)
+    if trainer.rank == 0:
+        print(f"RMSE of predicting the mean: {(test.scores - mean).square().mean().sqrt():.4f}")
+        print(f"test RMSE: {trainer.rmse(test):.4f}")
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = make_parser(__doc__, "an .npz file with user, item and rating (default: generated)")
+    parser.add_argument("--epochs", type=positive, default=5, help="in all (default: 5)")
+    parser.add_argument("--checkpoint", type=Path, help="saved each epoch; resumed if it exists")
+    args = parser.parse_args(arguments)
+    ratings = load_or_exit(load_ratings, args.data) if args.data else generate_ratings()
+    if not dist.is_torchelastic_launched():
+        return run(ratings, args)
+    if args.device.type == "cuda":
+        args.device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(args.device)
+    dist.init_process_group(dist.get_default_backend_for_device(args.device))
+    try:
+        run(ratings, args)
+    finally:
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

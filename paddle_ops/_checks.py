@@ -10,6 +10,7 @@ from torch import Tensor
 FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 HALVES = (torch.float16, torch.bfloat16)
 INTEGERS = (torch.int64, torch.int32)
+MAX_SIZE = 2**31 - 1  # Indices and positions are stored as int32.
 
 Value = TypeVar("Value")
 
@@ -57,6 +58,13 @@ def check_like(name: str, tensor: Any, like: Tensor, shape: Sequence[int] | None
     check_device(name, tensor, like.device)
     if shape is not None:
         check_shape(name, tensor, shape)
+
+
+def check_entry_count(name: str, indices: Tensor) -> None:
+    """Precedes any copy of them. A symbolic count is checked when the traced program runs."""
+    count = indices.shape[0]
+    if isinstance(count, int) and count > MAX_SIZE:
+        raise ValueError(f"{name} has {count} entries, but the limit is {MAX_SIZE}")
 
 
 def check_accumulate(out: object, accumulate: bool) -> None:

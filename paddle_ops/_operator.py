@@ -140,7 +140,15 @@ class Operator:
                 *(x if d is None else pick(x, d).contiguous() for x, d in zip(args, in_dims))
             )
 
+        def stack(*parts: Tensor) -> Tensor:
+            if any(part.shape != parts[0].shape for part in parts):
+                raise RuntimeError(
+                    f"vmap cannot batch {self.op}: the size of its result depends on the data, "
+                    "and differs between samples"
+                )
+            return torch.stack(parts)[: info.batch_size]
+
         # An empty batch still runs once, for the shape of the result.
         results = [sample(i) for i in range(max(info.batch_size, 1))]
-        stacked = tree_map(lambda *parts: torch.stack(parts)[: info.batch_size], *results)
+        stacked = tree_map(stack, *results)
         return stacked, tree_map(lambda _: 0, stacked)

@@ -47,6 +47,8 @@ class SelectedRows:
     height: int
 
     def __post_init__(self) -> None:
+        if isinstance(self.rows, torch.fx.Proxy):
+            return  # Dynamo rebuilds the operands of `s + tensor` from graph nodes.
         check_integers("rows", self.rows)
         check_floats("values", self.values)
         check_device("rows", self.rows, self.values.device)

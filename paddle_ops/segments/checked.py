@@ -6,7 +6,7 @@ With `waits`, CUDA raises as the CPU does, at the cost of a host sync; without, 
 import torch
 from torch import Tensor
 
-from paddle_ops._checks import check_device, check_integers
+from paddle_ops._checks import check_device, check_entry_count, check_integers
 from paddle_ops._extension import declare_kernel
 from paddle_ops._function import Function
 from paddle_ops._operator import Operator
@@ -28,6 +28,7 @@ class CheckedIndices(Function):
 
     @staticmethod
     def allocate(indices: Tensor, limit: int, name: str, waits: bool, wide: bool) -> Tensor:
+        check_entry_count(name, indices)
         return indices.new_empty(indices.shape, dtype=torch.int64 if wide else torch.int32)
 
     @staticmethod

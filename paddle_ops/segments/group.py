@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
+from paddle_ops._checks import check_entry_count
 from paddle_ops._extension import declare_kernel
 from paddle_ops._function import Function
 from paddle_ops._operator import Operator
@@ -26,6 +27,7 @@ class Groups(NamedTuple):
 
 
 def _allocate(rows: Tensor, distinct: int) -> tuple[Tensor, Tensor, Tensor]:
+    check_entry_count("rows", rows)
     order = rows.new_empty(rows.shape, dtype=torch.int32)
     return rows.new_empty((distinct,)), rows.new_empty((distinct + 1,)), order
 

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from paddle_ops._autocast import to_match
 from paddle_ops._checks import (
     as_float,
     as_int,
@@ -131,6 +132,7 @@ def sequence_pad(
         length = read_size("length", valid.diff(prepend=valid[:1]).max())
     if not isinstance(pad_value, Tensor):
         return pad(rows, batch.offsets, length, as_float("pad_value", pad_value)), lengths
+    pad_value = to_match(pad_value, rows)
     check_like(
         "pad_value", pad_value, rows, None if pad_value.shape in ((), (1,)) else rows.shape[1:]
     )

@@ -12,12 +12,14 @@ from paddle_ops._checks import (
     check_like,
     choose,
 )
+from paddle_ops._operator import needs_derivative
 from paddle_ops.segments.checked import checked_indices, checked_offsets, jagged_parts
 from paddle_ops.segments.layout import Pooling, Segments, poolings
 from paddle_ops.segments.reduce import even_offsets
 from paddle_ops.sparse.products import reduce_products
 
 MODES = poolings("sum", "mean", "max")
+_uncompiled_product = torch._disable_dynamo(reduce_products)
 
 
 def _bag_offsets(ids: Tensor, offsets: Tensor | None, include_last_offset: bool) -> Tensor:
@@ -106,4 +108,8 @@ def embedding_bag(
                 f"padding_idx is {padding_idx}, expected a value in [-{height}, {height})"
             )
         ids, offsets, weights = _without_padding(ids, offsets, weights, padding_idx % height)
-    return reduce_products(weights, weight, pooling, Segments(offsets, ids, None, height), sparse)
+    product = reduce_products
+    if sparse and torch.compiler.is_dynamo_compiling() and needs_derivative(weight):
+        torch._dynamo.graph_break(msg="the size of a sparse gradient depends on the data")
+        product = _uncompiled_product
+    return product(weights, weight, pooling, Segments(offsets, ids, None, height), sparse)

@@ -5,12 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from paddle_ops._checks import as_int, check_device, check_integers, check_shape
+from paddle_ops._checks import MAX_SIZE, as_int, check_device, check_integers, check_shape
 from paddle_ops.segments.checked import checked_indices, checked_offsets
 from paddle_ops.segments.convert import compress
 from paddle_ops.segments.layout import Segments
-
-MAX_SIZE = 2**31 - 1
 
 
 def _sizes(shape: Sequence[int]) -> tuple[int, int]:
@@ -26,8 +24,6 @@ def _index_tensor(name: str, indices: Tensor | Sequence[int]) -> Tensor:
     if not isinstance(indices, Tensor):
         indices = torch.as_tensor(indices, dtype=None if len(indices) else torch.int64)
     check_integers(name, indices)
-    if indices.shape[0] > MAX_SIZE + 1:
-        raise ValueError(f"{name} has {indices.shape[0]} entries, but the limit is {MAX_SIZE}")
     return indices
 
 

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _functorch
+from torch._subclasses.fake_tensor import is_fake
 
 from paddle_ops._checks import accumulator_dtype
 from paddle_ops._function import Function, Saved
@@ -30,10 +32,20 @@ def _gather(values: Tensor | None, dense: Tensor, pattern: Sequence[Any]) -> tup
     return row_major(dense), *by_rows(*pattern), optional_array(values), heads
 
 
+def _is_batched(x: Tensor) -> bool:
+    transforms = [level.key() for level in _functorch.get_interpreter_stack() or ()]
+    return _functorch.TransformType.Vmap in transforms or _functorch.is_legacy_batchedtensor(x)
+
+
 def _row_sparse_gradient(
     values: Tensor | None, grad: Tensor, winners: Tensor | None, pattern: Segments
 ) -> Tensor:
     """`pattern.T @ grad` as a sparse tensor, one row per distinct column and never one per entry."""
+    if grad.is_meta or is_fake(grad) or _is_batched(grad):
+        raise NotImplementedError(
+            "the size of a sparse gradient depends on the data, so it cannot be batched, traced or "
+            "computed on meta tensors; use sparse=False"
+        )
     used = int(pattern.offsets[-1])
     rows, columns = coordinates(*pattern)
     distinct, offsets, order = group_rows(columns[:used].long(), pattern.minor)

@@ -1,0 +1,100 @@
+from functools import partial
+
+import pytest
+import torch
+
+from paddle_ops import sequence_expand, sequence_pool
+from tests import reference
+from tests.sequence.compare import (
+    WIDTHS,
+    assert_golden_case,
+    assert_gradcheck,
+    assert_matches,
+    with_gradients,
+)
+from tests.sequence.operators import pooling
+from tests.support import DTYPES, exact, golden_cases, offsets_of, raises_in_kernel
+
+
+@pytest.mark.parametrize("case", golden_cases("sequence_pool"))
+def test_golden_pool(case, device):
+    reduce = case["pool_type"].replace("average", "mean")
+    pool = partial(
+        sequence_pool, offsets=case["offsets"], reduce=reduce, pad_value=case["pad_value"]
+    )
+    assert_golden_case(pool, case, ["x"], device, rounded=True)
+
+
+@pytest.mark.parametrize("case", golden_cases("sequence_expand_as"))
+def test_golden_expand(case, device):
+    assert_golden_case(partial(sequence_expand, offsets=case["offsets"]), case, ["x"], device)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("reduce", ["sum", "mean", "max"])
+def test_widths(reduce, dtype, device):
+    case, offsets = pooling(reduce), offsets_of([7, 0, 2], device)
+    for width in WIDTHS:
+        x = exact(9, width, dtype=dtype, device=device)
+        assert_matches(*case.on(offsets), x, compare=case.compare)
+
+
+@pytest.mark.parametrize(("reduce", "sign"), [("max", 1), ("min", -1)])
+def test_nan_wins_and_the_first_of_a_tie_gets_the_gradient(reduce, sign, device):
+    x = torch.zeros(1200, 5, device=device)
+    x[[700, 1100], 0] = 1
+    x[0, 1], x[[600, 601], 1], x[1199, 1] = 5, torch.nan, torch.inf
+    x[:, 2] = -torch.inf
+    x[[3, 900], 3] = torch.inf
+    x[0, 4], x[800, 4] = torch.nan, 7
+    pool = partial(sequence_pool, offsets=offsets_of([1200], device), reduce=reduce)
+    out, grad = with_gradients(pool, [sign * x], torch.ones_like)
+    expected = sign * torch.tensor([[1, torch.nan, -torch.inf, torch.inf, torch.nan]])
+    torch.testing.assert_close(out.cpu(), expected, equal_nan=True)
+    assert grad.T.nonzero().tolist() == [[0, 700], [1, 600], [2, 0], [3, 3], [4, 0]]
+
+
+@pytest.mark.parametrize("reduce", ["max", "first", "last"])
+def test_an_infinite_gradient_reaches_only_the_chosen_row(reduce, device):
+    x = torch.tensor([[[1.0], [3.0], [2.0]]], device=device)
+    infinite = partial(torch.full_like, fill_value=torch.inf)
+    _, grad = with_gradients(partial(sequence_pool, reduce=reduce), [x], infinite)
+    assert sorted(grad.flatten().tolist()) == [0, 0, torch.inf]
+
+
+def test_a_half_precision_mean_survives_a_sum_that_would_overflow(device):
+    x = torch.full((1, 1000, 3), 1000.0, dtype=torch.float16, device=device)
+    assert sequence_pool(x, reduce="mean").tolist() == [[1000] * 3]
+
+
+def test_expand_with_a_total(device):
+    offsets, x = offsets_of([0, 3, 0, 1], device), exact(4, 3, device=device)
+    expand = partial(sequence_expand, offsets=offsets, total=4)
+    assert_matches(expand, partial(reference.sequence_expand, offsets=offsets), x)
+    assert_gradcheck(expand, x)
+
+
+@pytest.mark.parametrize(
+    ("offsets", "total", "match"),
+    [
+        ([0, 1, 3], 4, r"\[2\] is 3"),
+        ([1, 2, 3], None, r"\[0\] is 1"),
+        ([0, 3, 2], None, r"\[1\] is 3"),
+    ],
+)
+def test_expand_with_bad_offsets(offsets, total, match):
+    with raises_in_kernel(ValueError, f"offsets{match}"):
+        sequence_expand(exact(2, 3), torch.tensor(offsets), total=total)
+
+
+@pytest.mark.wiring
+def test_bad_arguments():
+    x, offsets = exact(3, 2), offsets_of([1, 2])
+    with pytest.raises(ValueError, match="reduce is 'average', expected one of sum, mean"):
+        sequence_pool(x, offsets, reduce="average")
+    with pytest.raises(TypeError, match="pad_value must be a number"):
+        sequence_pool(x, offsets, pad_value=torch.zeros(()))
+    with pytest.raises(ValueError, match=r"x has shape \[3, 2\], expected \[2, 2\]"):
+        sequence_expand(x, offsets)
+    with pytest.raises(ValueError, match="total is -1"):
+        sequence_expand(x[:2], offsets, total=-1)

@@ -1,0 +1,60 @@
+from functools import partial
+
+import pytest
+import torch
+
+from paddle_ops import sequence_softmax
+from tests import reference
+from tests.sequence.compare import WIDTHS, assert_golden_case, assert_softmax
+from tests.support import DTYPES, golden_cases, offsets_of, thinned
+
+
+def assert_normalises(x, lengths):
+    offsets = offsets_of(lengths)
+    assert_softmax(
+        partial(sequence_softmax, offsets=offsets.to(x.device)),
+        partial(reference.sequence_softmax, offsets=offsets),
+        lambda y: reference.sequence_expand(reference.sequence_pool(y, offsets, "sum"), offsets),
+        x,
+    )
+
+
+@pytest.mark.parametrize("case", golden_cases("sequence_softmax"))
+def test_golden(case, device):
+    softmax = partial(sequence_softmax, offsets=case["offsets"])
+    assert_golden_case(softmax, case, ["x"], device, rounded=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_widths(dtype, device):
+    for width in WIDTHS:
+        assert_normalises(3 * torch.randn(9, width, dtype=dtype, device=device), [7, 0, 2])
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_lengths(dtype, device):
+    lengths = [*thinned([*range(19), 63, 64, 65, 127, 128, 129, 512, 513], 4), 1100, 3]
+    for width in (1, 3, 8):
+        assert_normalises(3 * torch.randn(sum(lengths), width, dtype=dtype, device=device), lengths)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("width", [1, 8])
+def test_extreme_scores(dtype, width, device):
+    lengths = [3, 3, 3, 3, 700, 700, 700, 700]
+    x = torch.randn(sum(lengths), width, dtype=dtype, device=device)
+    high, low, masked, limits, late_peak, masked_start, all_masked, late_nan = x.split(lengths)
+    high += 1e4
+    low -= 1e4
+    limits[0], limits[1] = torch.finfo(dtype).max, torch.finfo(dtype).min
+    late_peak[650] = 1e4
+    masked[:], masked_start[:600], all_masked[:] = -torch.inf, -torch.inf, -torch.inf
+    late_nan[650, 0] = torch.nan
+    assert_normalises(x, lengths)
+
+
+def test_tiny_probabilities_keep_their_relative_accuracy(device):
+    x = torch.linspace(0, -80, 200, device=device).view(1, 200, 1)
+    torch.testing.assert_close(
+        sequence_softmax(x).double(), x.double().softmax(1), rtol=2e-6, atol=0
+    )

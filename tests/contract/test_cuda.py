@@ -1,0 +1,224 @@
+"""What only a real GPU can show: streams, graphs, host syncs, assertions and huge results."""
+
+import subprocess
+import sys
+import warnings
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.contract.case import Case, assert_identical
+from tests.contract.sample import LARGE
+from tests.contract.table import BY_NAME, each_row
+
+pytestmark = [
+    pytest.mark.wiring,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
+]
+
+SAMPLE = replace(LARGE, device="cuda")
+SAME_SHAPES = replace(SAMPLE, sizes=SAMPLE.sizes[::-1], seed=1)
+HUGE_TOTAL = 2**23 + 2048  # At width 256, the last sequences lie beyond element 2^31.
+
+
+@pytest.fixture(autouse=True)
+def _stock_algorithms():
+    """The deterministic variants of torch's own operators may sync, and are not under test."""
+    torch.use_deterministic_algorithms(False)
+    yield
+    torch.use_deterministic_algorithms(True, warn_only=True)
+
+
+@contextmanager
+def no_sync():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The mode announces that it is a prototype.
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def warmed_up(row):
+    """A case whose pattern is new, with its gradient and results. Kernels are loaded by then."""
+    case = Case(row, replace(SAMPLE))
+    expected = Case(row, replace(SAMPLE)).results()
+    gradient = case.gradient_for(expected[0])
+    torch.cuda.synchronize()
+    return case, gradient, expected
+
+
+@each_row()
+def test_work_goes_to_the_current_stream(row):
+    """The stream fills the inputs after a delay, so a kernel on another one reads zeros."""
+    case, gradient, expected = warmed_up(row)
+    late = [*case.operands, gradient]
+    contents = [x.clone() for x in late]
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        case.results(gradient=gradient)  # The allocator then needs no new memory, which can sync.
+        for x in late:
+            x.zero_()
+        torch.cuda.synchronize()
+        torch.cuda._sleep(100_000_000)
+        for x, content in zip(late, contents):
+            x.copy_(content)
+        results = case.results(gradient=gradient)
+    stream.synchronize()
+    assert_identical(results, expected)
+
+
+@each_row(lambda row: row.takes("csr", "coo"))
+def test_a_transpose_built_on_one_stream_serves_another(row):
+    case, gradient, expected = warmed_up(row)
+    results = []
+    for delay in (100_000_000, 1):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(delay)
+            results.append(case.results(gradient=gradient))
+    torch.cuda.synchronize()
+    for on_one_stream in results:
+        assert_identical(on_one_stream, expected)
+
+
+@each_row(lambda row: not row.waits)
+@pytest.mark.parametrize("pattern", ["new", "used"])
+def test_graph_replay_follows_new_values_and_offsets(row, pattern):
+    case, gradient, expected = warmed_up(row)
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    with torch.cuda.stream(stream):  # Libraries set up their workspaces per stream.
+        (case if pattern == "used" else Case(row, replace(SAMPLE))).results(gradient=gradient)
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph, stream=stream):
+        captured = case.results(gradient=gradient)
+    assert_identical(case.results(gradient=gradient), expected)  # Capture cached nothing unbuilt.
+    graph.replay()
+    assert_identical(captured, expected)
+
+    other = Case(row, SAME_SHAPES)
+    for name in case.operand_names + case.index_names:
+        case.inputs[name].copy_(other.inputs[name])
+    graph.replay()
+    assert_identical(captured, case.results(gradient=gradient))
+
+
+@each_row(lambda row: not row.waits)
+def test_no_host_sync(row):
+    case, gradient, expected = warmed_up(row)
+    with no_sync():
+        results = case.results(gradient=gradient)
+    assert_identical(results, expected)
+
+
+@each_row(lambda row: row.takes("offsets", "lengths") and not row.name.startswith("SparseMatrix"))
+def test_offsets_may_stay_on_the_cpu(row):
+    case, gradient, expected = warmed_up(row)
+    name = "offsets" if row.takes("offsets") else "lengths"
+    case.inputs[name] = case.inputs[name].cpu()
+    assert_identical(case.results(gradient=gradient), expected)
+    if not row.waits or row.name.endswith("no_total"):
+        with no_sync():
+            case.results(gradient=gradient)
+    case.inputs[name][1] = -1
+    with pytest.raises(ValueError, match=rf"{name}\[1\] is -1"):
+        case()
+    torch.cuda.synchronize()
+
+
+def spoilt(row_name, name):
+    case = Case(BY_NAME[row_name], device="cuda")
+    case.inputs[name][1] = 10**6
+    return case
+
+
+@pytest.mark.parametrize(
+    ("row_name", "name", "error"),
+    [
+        ("SparseMatrix-csc", "offsets", ValueError),
+        ("SparseMatrix-csc", "ids", IndexError),
+        ("SparseMatrix-coo", "shuffled", IndexError),
+        ("SelectedRows-merge", "ids", IndexError),
+        ("sequence_pad-no_length", "offsets", ValueError),
+    ],
+)
+def test_bad_indices_raise_where_the_host_waits(row_name, name, error):
+    with pytest.raises(error, match=r"\[1\] is 1000000"):
+        spoilt(row_name, name)()
+    torch.cuda.synchronize()  # The device is still usable.
+
+
+def fails_in_a_new_process(statement):
+    """Returns what it printed. A failed assertion or capture can leave CUDA unusable."""
+    script = f"from {__name__} import *\n{statement}\ntorch.cuda.synchronize()"
+    root = Path(__file__).parents[2]
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=root, capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode != 0
+    return done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(
+    ("row_name", "name", "cause"),
+    [
+        ("context_projection", "offsets", "offsets must"),
+        ("sequence_pool-sqrt", "offsets", "offsets must"),
+        ("EmbeddingBag", "ids", "an index is out of range"),
+        ("SelectedRows-arithmetic", "ids", "an index is out of range"),
+    ],
+)
+def test_bad_indices_elsewhere_hit_an_assertion_that_names_the_cause(row_name, name, cause):
+    output = fails_in_a_new_process(f"spoilt({row_name!r}, {name!r})()")
+    assert f"paddle_ops: {cause}" in output and "illegal memory access" not in output
+
+
+def capture(row_name):
+    case, gradient, _ = warmed_up(BY_NAME[row_name])
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        case.results(gradient=gradient)
+
+
+@each_row(lambda row: row.waits)
+def test_capture_refuses_what_waits(row):
+    output = fails_in_a_new_process(f"capture({row.name!r})")
+    assert "when stream is capturing" in output or "during CUDA graph capture" in output
+
+
+@pytest.mark.parametrize(
+    "row_name",
+    [
+        "context_projection",
+        "context_projection_backward_data",
+        "AddPositionEncoding",
+        "sequence_conv",
+        "row_conv",
+        "sequence_pool-max",
+        "sequence_pool-sqrt",
+        "sequence_softmax",
+        "sequence_reverse",
+        "sequence_pad-no_length",
+    ],
+)
+def test_results_of_more_than_2_to_the_31_elements(row_name):
+    """A batch that repeats a small one must repeat its result and its input's gradient."""
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < 40 * 2**30:
+        pytest.skip("needs 40 GiB of free GPU memory")
+    sizes = {"sizes": (1000, 1048), "width": 256, "height": 256}
+    case = Case(BY_NAME[row_name], SAMPLE, dtype=torch.bfloat16, exact=True, **sizes)
+    expected, copies = case.expected()[:2], HUGE_TOTAL // case.sample.total
+
+    def repeated(x):
+        return x.repeat(copies, *[1] * (x.dim() - 1))
+
+    gradient = repeated(case.gradient_for(expected[0]).to(case.operands[0]))
+    leaf = repeated(case.operands[0]).requires_grad_()
+    case.inputs["offsets"] = replace(case.sample, sizes=case.sample.sizes * copies)["offsets"]
+    results = case.results(gradient=gradient, leaves=[leaf])
+    for part in (0, copies // 2, copies - 1):
+        case.assert_matches([x.unflatten(0, (copies, -1))[part] for x in results], expected)

@@ -1,0 +1,38 @@
+"""The table is complete, and every operator is registered as torch expects."""
+
+import inspect
+
+import pytest
+import torch
+
+import paddle_ops
+from paddle_ops._operator import OPERATORS
+from tests.contract.recording import recorded_calls
+from tests.contract.table import BY_NAME, ROWS
+
+pytestmark = pytest.mark.wiring
+
+
+def test_every_public_name_has_a_row():
+    functions = {n for n in paddle_ops.__all__ if not inspect.ismodule(getattr(paddle_ops, n))}
+    public = functions - {"describe_build"} | set(paddle_ops.nn.__all__)
+    assert {name.partition("-")[0] for name in BY_NAME} == public
+    assert len(BY_NAME) == len(ROWS)
+
+
+def test_every_registered_operator_is_reached_by_a_row():
+    assert set(OPERATORS) - set(recorded_calls()) == set()
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_opcheck(name, device):
+    def prepared(x):
+        if not isinstance(x, torch.Tensor):
+            return x
+        return x.to(device, copy=True).requires_grad_(x.is_floating_point())
+
+    first, *others = (tuple(map(prepared, args)) for args in recorded_calls()[name])
+    torch.library.opcheck(OPERATORS[name].op, first)
+    without_tracing = ("test_schema", "test_autograd_registration", "test_faketensor")
+    for args in others:
+        torch.library.opcheck(OPERATORS[name].op, args, test_utils=without_tracing)

@@ -1,0 +1,138 @@
+"""torch.compile, torch.export and meta tensors."""
+
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+
+from tests.contract.case import Case
+from tests.contract.table import LAYERS, MATRICES, ROWS, SEQUENCES, TABLES, each_row
+
+pytestmark = pytest.mark.wiring
+
+# No size equals another or is below 2, since torch would specialise on that.
+BATCHES = [(3, 0, 6, 1, 9), (2, 11, 0, 0, 4, 1, 3, 3, 2, 1), (9, 3, 1, 0, 6), (600, 1, 2)]
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+@each_row()
+def test_one_graph_serves_every_batch(row, device):
+    backend = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(row.run, backend=backend, fullgraph=True, dynamic=True)
+    counts = []  # The first call may compile twice, when Dynamo restarts to specialise a float.
+    with row.expecting("compile"):
+        for seed, sizes in enumerate(BATCHES):
+            case = Case(row, sizes=sizes, device=device, seed=seed)
+            case.run = compiled
+            case.assert_matches(case.results(), case.expected())
+            counts.append(backend.frame_count)
+        assert counts[0] > 0 and counts == counts[:1] * len(BATCHES)
+
+
+@each_row(lambda row: "compile" in row.refuses)
+def test_what_no_graph_can_hold_runs_after_a_graph_break(row, device):
+    case = Case(row, device=device)
+    case.run = torch.compile(row.run, backend="aot_eager")
+    case.assert_matches(case.results(), case.expected())
+
+
+def run_together(rows, compiler, **sample):
+    """Yields each case with its results, from one compiled function."""
+    cases = [Case(row, **sample) for row in rows if "compile" not in row.refuses]
+    runs, leaves = [case.run for case in cases], [case.leaves() for case in cases]
+    together = compiler(lambda inputs: [run(**kwargs) for run, kwargs in zip(runs, inputs)])
+    results = together([case.arguments(*xs) for case, xs in zip(cases, leaves)])
+    torch.autograd.backward(results, [case.gradient_for(y) for case, y in zip(cases, results)])
+    for case, result, xs in zip(cases, results, leaves):
+        yield case, [result, *(x.grad for x in xs)]
+
+
+@pytest.mark.parametrize(
+    "rows", [SEQUENCES, MATRICES, TABLES, LAYERS], ids=["sequences", "matrices", "tables", "layers"]
+)
+def test_inductor(rows, device):
+    compiler = partial(torch.compile, backend="inductor", fullgraph=True)
+    for case, results in run_together(rows, compiler, device=device, dtype=torch.float32):
+        case.assert_matches(results, case.expected())
+
+
+def test_compiled_autocast(device):
+    def compiler(function):
+        compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
+        return torch.autocast(device, torch.bfloat16)(compiled)
+
+    rows = [row for row in LAYERS if row.lowered]
+    for case, results in run_together(rows, compiler, device=device, dtype=torch.float32):
+        assert results[0].dtype == torch.bfloat16
+        case.assert_matches(results, case.expected(), torch.bfloat16)
+
+
+class Model(torch.nn.Module):
+    def __init__(self, case):
+        super().__init__()
+        self.run = case.run
+        self.layers = torch.nn.ModuleDict(
+            {name: x for name, x in case.inputs.items() if isinstance(x, torch.nn.Module)}
+        )
+
+    def inputs_of(self, case):
+        return {name: x for name, x in case.inputs.items() if name not in self.layers}
+
+    def forward(self, inputs):
+        return self.run(**inputs, **self.layers)
+
+
+RUN_SAVED_PROGRAMS = """
+import pathlib, sys, torch, paddle_ops
+for path in pathlib.Path(sys.argv[1]).glob("*.pt2"):
+    result = torch.export.load(path).module()(torch.load(path.with_suffix(".inputs")))
+    torch.save(result.detach(), path.with_suffix(".result"))
+"""
+
+
+def test_exported_programs_run_other_batches_in_a_new_process(device, tmp_path):
+    unseen = {}
+    for row in ROWS:
+        first, second, _, last = (Case(row, sizes=sizes, device=device) for sizes in BATCHES)
+        model, shapes = Model(first), torch.export.AdditionalInputs()
+        shapes.add((model.inputs_of(first),))
+        shapes.add((model.inputs_of(second),))
+        with row.expecting("export"):
+            program = torch.export.export(model, (model.inputs_of(first),), dynamic_shapes=shapes)
+            torch.export.save(program, tmp_path / f"{row.name}.pt2")
+            torch.save(model.inputs_of(last), tmp_path / f"{row.name}.inputs")
+            unseen[row.name] = last
+    subprocess.run([sys.executable, "-c", RUN_SAVED_PROGRAMS, tmp_path], check=True, timeout=600)
+    for name, case in unseen.items():
+        case.assert_matches([torch.load(tmp_path / f"{name}.result")], [case.reference()])
+
+
+@each_row()
+def test_meta_tensors_give_shapes(row):
+    expected = Case(row).results()
+    with row.expecting("meta"):
+        for got, wanted in zip(Case(row, device="meta").results(), expected, strict=True):
+            assert got.is_meta and (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
+
+
+@each_row()
+def test_meta_tensors_give_argument_errors(row):
+    def message(device, name, spoil):
+        case = Case(row, device=device)
+        case.inputs[name] = spoil(case.inputs[name])
+        with pytest.raises((TypeError, ValueError)) as error:
+            case()
+        return str(error.value)
+
+    case = Case(row)
+    operands = case.operand_names[:1] if row in LAYERS else case.operand_names  # Not parameters.
+    for name in operands + case.index_names:
+        for spoil in (lambda x: x.to(torch.complex64), lambda x: x[None, None, ..., None]):
+            assert message("meta", name, spoil) == message("cpu", name, spoil)

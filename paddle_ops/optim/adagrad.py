@@ -50,10 +50,12 @@ class Adagrad(RowSparseOptimizer, torch.optim.Adagrad):
     ) -> None:
         rounding = {"stochastic_rounding": stochastic_rounding, "seed": seed}
         super().__init__(params, args, kwargs, lazy=lazy, rowwise=rowwise, **rounding)
-        # As in torch, the state exists from the start, so that `share_memory` can reach it.
-        for group in self.param_groups:
-            for param in group["params"]:
-                self.state[param] = self._new_state(group, param)
+
+    def add_param_group(self, param_group: Group) -> None:
+        """Also creates the group's state, which `share_memory` and older torch expect to find."""
+        super().add_param_group(param_group)
+        for param in param_group["params"]:
+            self.state[param] = self._new_state(param_group, param)
 
     def _new_state(self, group: Group, param: Tensor) -> State:
         start = self.defaults["initial_accumulator_value"]

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from copy import deepcopy
 
 import pytest
 import torch
@@ -50,11 +51,12 @@ def test_dense_gradients_get_torchs_bits(setting, options, device):
 def test_groups_scheduler_and_changing_gradient_kinds(setting, device):
     params = [parameter(4, 3, dtype=torch.float64, device=device) for _ in range(3)]
     twins = [copy_of(param, "cpu") for param in params]
-    schedulers = []
-    for make, (a, b, c), lazy in [(ours, params, {"lazy": False}), (stock, twins, {})]:
-        optimizer = make(setting, [{"params": [a]}, {"params": [b], "weight_decay": 0.5}], **lazy)
-        optimizer.add_param_group({"params": [c], "lr": torch.tensor(0.25, dtype=torch.float64)})
-        schedulers.append(torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5))
+    options = [{}, {"weight_decay": 0.5}, {"lr": torch.tensor(0.25, dtype=torch.float64)}]
+    groups = [{"params": [p]} | o for p, o in zip(params + twins, options + deepcopy(options))]
+    optimizer, reference = ours(setting, groups[:1], lazy=False), stock(setting, groups[3:])
+    for group in groups[1:3]:
+        optimizer.add_param_group(group)
+    schedulers = [torch.optim.lr_scheduler.ExponentialLR(o, 0.5) for o in (optimizer, reference)]
     for step in range(4):
         for index, (param, twin) in enumerate(zip(params, twins)):
             twin.grad = set_rows(param, [step, 0, 0])

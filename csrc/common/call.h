@@ -11,7 +11,8 @@ namespace paddle_ops {
 
 // When bad indices are reported. The CPU always raises at once; on CUDA that takes a host sync,
 // so most operators leave it to an assertion in the kernel.
-enum class Report { kInKernel, kAtOnce };
+// kOnUse is for a result that nobody sees if the call raises, and a loop that checks as it goes.
+enum class Report { kInKernel, kAtOnce, kOnUse };
 
 enum class Slack { kRefused, kAllowed };
 
@@ -40,13 +41,13 @@ class Call : public Device {
                            Report report = Report::kInKernel) {
     const IndexList<Index> list{index_array<Index>(name, tensor, count),
                                 greater<int64_t>(limit, 0)};
-    if (!kOnGpu || report == Report::kAtOnce) validate(name, list, count);
+    if (kOnGpu ? report == Report::kAtOnce : report != Report::kOnUse) validate(name, list, count);
     return list;
   }
 
   // Where each of `count` entries stands in the caller's order.
-  Indices order(const OptionalTensor& tensor, int64_t count) {
-    return tensor ? indices("order", *tensor, count, count) : Indices{};
+  Indices order(const OptionalTensor& tensor, int64_t count, Report report = Report::kInKernel) {
+    return tensor ? indices("order", *tensor, count, count, report) : Indices{};
   }
 };
 

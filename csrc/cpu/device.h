@@ -81,8 +81,7 @@ class Device : public Arguments {
     const size_t row_bytes = matrix.width * element_size, bytes = matrix.rows * row_bytes;
     const size_t misalignment =
         reinterpret_cast<uintptr_t>(matrix.data) | row_bytes | matrix.stride * element_size;
-    matrix.streams =
-        bytes >= kStreamedBytes && misalignment % size_t(kCacheLine) == 0 && !getenv("NO_NT");
+    matrix.streams = bytes >= kStreamedBytes && misalignment % size_t(kCacheLine) == 0;
     prepare_to_fill(matrix.data, bytes);
     return matrix;
   }

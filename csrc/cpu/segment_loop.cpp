@@ -10,7 +10,7 @@ namespace paddle_ops {
 namespace {
 
 constexpr int64_t kBlockBytes = 8 << 10;   // Reduced rows waiting for an epilogue stay in L1.
-constexpr int64_t kCachedBytes = 1 << 20;  // A larger source is worth prefetching.
+constexpr int64_t kCachedBytes = 1 << 20;  // Rows spread wider are worth prefetching.
 constexpr int64_t kSegmentCost = 4;        // Starting and storing a segment, in entries.
 constexpr int64_t kEntryCost = 8;          // Fetching an entry's index and weight, in elements.
 
@@ -77,6 +77,8 @@ class Loop {
           });
     });
 
+    raise_if_invalid();
+
     const auto first_of = [&](int64_t task) {
       const int64_t share = firsts.start(task, cost);
       return first_where(0, segments_.count, [&](int64_t s) {
@@ -90,7 +92,7 @@ class Loop {
         Block block = buffered ? rows_of(buffer, worker * block_rows)
                                : Block{.values = from<A>(sink_.direct, first, 0)};
         block.first = first, block.last = last;
-        if (buffered) sink_.prefetch(first, last);
+
         if (const Segment segment = segments_[first]; segment.length() > kChunk) {
           block.values.streams = false;  // It is read back.
           reduce_chunk(workspaces[worker], segment.first_chunk(), block);
@@ -98,11 +100,14 @@ class Loop {
         } else {
           reduce(workspaces[worker], segments_.offsets + first, block);
         }
-        if (buffered) sink_.finish(block);
+        if (buffered && !found_invalid_) sink_.finish(block);
       }
     });
+    raise_if_invalid();
 
     if (dots_.out && !dots_.accumulate) {
+      check(gather_.order, used, segments_.entries - used);
+      raise_if_invalid();
       for (int64_t e = used; e < segments_.entries; ++e) {
         std::fill_n(static_cast<T*>(dots_.out) + gather_.order[e] * gather_.heads, gather_.heads,
                     T(0));
@@ -111,6 +116,24 @@ class Loop {
   }
 
  private:
+  void raise_if_invalid() const {
+    if (!found_invalid_) return;
+    if (gather_.rows) Call::validate("indices", gather_.rows, segments_.entries);
+    Call::validate("order", gather_.order, segments_.entries);
+  }
+
+  // Checks list[begin:begin + count] while it is on its way into L1 anyway. Returns its spread.
+  int64_t check(const Indices& list, int64_t begin, int64_t count) const {
+    if (!list || count == 0) return 0;
+    uint32_t least = -1, most = 0;
+    for (int64_t e = begin; e < begin + count; ++e) {
+      least = lesser<uint32_t>(least, list.data[e]);
+      most = greater<uint32_t>(most, list.data[e]);
+    }
+    if (!list.in_range(int32_t(most))) found_invalid_ = true;
+    return most - least;
+  }
+
   Block allocate(int64_t rows) {
     Block block{};
     const int64_t stride = ceil_div(width_, 4) * 4;
@@ -146,12 +169,15 @@ class Loop {
                                 const Block& block) const {
     const int64_t begin = bounds[0], count = bounds[block.last - block.first] - begin;
     const int64_t first_row = gather_.rows ? 0 : begin;
+    const int64_t spread_bytes = check(gather_.rows, begin, count) * width_ * sizeof(T);
+    check(gather_.order, begin, count);
+    if (found_invalid_) return;
     const bool is_plain = std::is_same_v<T, A> && gather_.heads == 1;
     const bool dots_in_place = is_plain && dots_.out && !gather_.order && !dots_.accumulate;
     Tile<T> tile;
     tile.bounds = bounds, tile.segments = block.last - block.first;
     tile.rows = as_array(gather_.rows, workspace.rows, begin, count, 0);
-    tile.prefetches = gather_.source.rows * width_ * int64_t(sizeof(T)) > kCachedBytes;
+    tile.prefetches = spread_bytes > kCachedBytes;
     tile.scattered = is_plain && gather_.weights && gather_.order && !gather_.negated;
     tile.scattered_dots = static_cast<const T*>(dots_.out);
     tile.positions = gather_.winners || tile.scattered
@@ -256,6 +282,7 @@ class Loop {
   const Dots& dots_;
   const int64_t width_;
   std::vector<TileShape<T>> shapes_;
+  mutable std::atomic<bool> found_invalid_ = false;
 };
 
 }  // namespace

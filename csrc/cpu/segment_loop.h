@@ -14,8 +14,8 @@ struct Block {
 };
 
 struct Sink {
-  Matrix direct;  // If present, sums go straight into it, and the callbacks are not used.
-  Callback<int64_t, int64_t> prefetch;
+  Matrix direct;  // If present, sums go straight into it, and `finish` is not used.
+
   Callback<const Block&> finish;
 };
 
@@ -47,21 +47,20 @@ struct Reduced : Team<T> {
 template <class T, Reduction kReduction, class Epilogue>
 void reduce_segments(Call& call, const Gather& gather, const Epilogue& epilogue,
                      const Dots& dots = {}) {
-  const auto prefetch = [&](int64_t first, int64_t last) {
-    if constexpr (requires { epilogue.prefetch(first); }) {
-      for (int64_t s = first; s < last; ++s) epilogue.prefetch(s);
-    }
-  };
+  constexpr int64_t kSegmentsAhead = 6;
   const auto finish = [&](const Block& block) {
     const Epilogue local = epilogue;
     for (int64_t s = block.first; s < block.last; ++s) {
+      if constexpr (requires { local.prefetch(s); }) {
+        local.prefetch(lesser(s + kSegmentsAhead, gather.segments.count - 1));
+      }
       const int64_t i = s - block.first;
       const Reduced<T, kReduction> reduced{
           {}, block.values.row<Acc<T>>(i), block.entries.row<int32_t>(i), gather.source.width};
       local(gather.segments[s], reduced);
     }
   };
-  Sink sink{{}, prefetch, finish};
+  Sink sink{{}, finish};
   if constexpr (std::is_same_v<T, Acc<T>> && requires { epilogue.plain_target(); }) {
     sink.direct = epilogue.plain_target();
   }

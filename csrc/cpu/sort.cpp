@@ -2,13 +2,15 @@
 #include "common/sort.h"
 
 #include <algorithm>
+#include <numeric>
 
 namespace paddle_ops {
 namespace {
 
-constexpr int kMaxDigitBits = 11;  // Write positions for more buckets would fall out of L1.
+constexpr int kDigitBits = 8;    // More write positions than this many bits make would thrash L1.
+constexpr int kBucketBits = 11;  // A bucket of about this many bits of keys is sorted within L1.
 
-// Calls place(i, rank) for every i, ranked stably by bucket_of(i). Fills `starts` if given.
+// Calls place(i, rank) for every i, ranked stably by bucket_of(i). Fills `starts[bucket]`.
 template <class BucketOf, class Place>
 void counting_sort(Call& call, int64_t count, int64_t buckets, int64_t* starts, BucketOf bucket_of,
                    Place place) {
@@ -30,7 +32,7 @@ void counting_sort(Call& call, int64_t count, int64_t buckets, int64_t* starts, 
   for_slices([=](int64_t i, int32_t* own) { ++own[bucket_of(i)]; });
   int32_t total = 0;
   for (int64_t bucket = 0; bucket < buckets; ++bucket) {
-    if (starts) starts[bucket] = total;
+    starts[bucket] = total;
     for (int64_t task = 0; task < slices.tasks; ++task) {
       total += std::exchange(counters[task * stride + bucket], total);
     }
@@ -44,56 +46,91 @@ struct Item {
   int32_t position;
 };
 
-// Finds the runs of equal keys without a branch on the data.
-template <class ItemAt>
-int64_t write_runs(int64_t count, ItemAt item_at, int64_t* distinct, int64_t* offsets,
-                   int32_t* order) {
-  int64_t runs = 0, previous = -1;
-  for (int64_t i = 0; i < count; ++i) {
-    const auto item = item_at(i);
-    order[i] = item.position;
-    distinct[runs] = item.key;
-    offsets[runs] = i;
-    runs += int64_t(item.key) != std::exchange(previous, item.key);
+struct Runs {
+  int64_t *distinct, *offsets;
+  int32_t* order;
+
+  // Records the runs among the sorted items [begin, end), after `runs` earlier ones, and returns
+  // the new count. Rewriting the current run at every item avoids a branch on the data.
+  template <class ItemAt>
+  int64_t write(ItemAt item_at, int64_t begin, int64_t end, int64_t runs) const {
+    for (int64_t i = begin, previous = -1; i < end; ++i) {
+      const auto item = item_at(i);
+      runs += int64_t(item.key) != std::exchange(previous, item.key);
+      order[i] = item.position;
+      distinct[runs - 1] = item.key;
+      offsets[runs] = i + 1;
+    }
+    return runs;
   }
-  return runs;
+};
+
+// One stable pass over the digit at `shift`.
+template <class Key>
+void sort_digit(const Item<Key>* from, Item<Key>* to, int64_t count, int shift, int bits) {
+  const Key mask = (1 << bits) - 1;
+  int32_t next[1 << kDigitBits];
+  std::fill_n(next, mask + 1, 0);
+  for (int64_t i = 0; i < count; ++i) ++next[from[i].key >> shift & mask];
+  std::exclusive_scan(next, next + mask + 1, next, 0);
+  for (int64_t i = 0; i < count; ++i) to[next[from[i].key >> shift & mask]++] = from[i];
 }
 
+// Only the pass over the top bits moves items between cores. Its buckets are then sorted on their
+// own.
 template <class Key>
-const Item<Key>* radix_sort(Call& call, const int64_t* keys, int64_t count, int bits) {
-  // Few keys take more passes with fewer buckets, which are cheaper to clear and add up.
-  const int widest = std::clamp<int>(std::bit_width(uint64_t(count)), 4, kMaxDigitBits);
-  const int passes = ceil_div(bits, widest), digit = ceil_div(bits, passes);
-  const int64_t mask = (1 << digit) - 1;
-  Item<Key>*items = call.scratch<Item<Key>>(count), *spare = call.scratch<Item<Key>>(count);
+int64_t sort_and_group(Call& call, const int64_t* keys, int64_t count, int bits, const Runs& runs) {
+  const int top =
+      std::clamp<int>(std::bit_width(uint64_t(count >> kBucketBits)), 0, lesser(bits, kDigitBits));
+  const int low = bits - top, passes = ceil_div(low, kDigitBits);
+  const int64_t buckets = 1 << top;
+  Item<Key>* sides[] = {call.scratch<Item<Key>>(count), call.scratch<Item<Key>>(count)};
+  std::vector<int64_t> starts(buckets + 1, count), runs_before(buckets + 1, 0);
   counting_sort(
-      call, count, mask + 1, nullptr, [=](int64_t i) { return keys[i] & mask; },
-      [=](int64_t i, int32_t rank) { items[rank] = {Key(keys[i]), int32_t(i)}; });
-  for (int shift = digit; shift < bits; shift += digit) {
-    counting_sort(
-        call, count, mask + 1, nullptr, [=](int64_t i) { return items[i].key >> shift & mask; },
-        [=](int64_t i, int32_t rank) { spare[rank] = items[i]; });
-    std::swap(items, spare);
-  }
-  return items;
+      call, count, buckets, starts.data(), [=](int64_t i) { return keys[i] >> low; },
+      [to = sides[0], keys](int64_t i, int32_t rank) { to[rank] = {Key(keys[i]), int32_t(i)}; });
+
+  const Item<Key>* sorted = sides[passes % 2];
+  const auto for_buckets = [&](auto f) {
+    parallel_ranges(buckets, 8.0 * count / buckets, [&](int64_t first, int64_t last) {
+      for (int64_t bucket = first; bucket < last; ++bucket)
+        f(bucket, starts[bucket], starts[bucket + 1]);
+    });
+  };
+  for_buckets([&](int64_t bucket, int64_t begin, int64_t end) {
+    for (int pass = 0; pass < passes; ++pass) {
+      const int shift = low * pass / passes;
+      sort_digit(sides[pass % 2] + begin, sides[1 - pass % 2] + begin, end - begin, shift,
+                 low * (pass + 1) / passes - shift);
+    }
+    int64_t found = begin < end;
+    for (int64_t i = begin + 1; i < end; ++i) found += sorted[i].key != sorted[i - 1].key;
+    runs_before[bucket + 1] = found;
+  });
+  std::partial_sum(runs_before.begin(), runs_before.end(), runs_before.begin());
+  for_buckets([&](int64_t bucket, int64_t begin, int64_t end) {
+    Runs{runs}.write([=](int64_t i) { return sorted[i]; }, begin, end, runs_before[bucket]);
+  });
+  return runs_before.back();
 }
 
 }  // namespace
 
 void group_keys(Call& call, IndexList<int64_t> keys, int64_t count, int64_t* distinct,
                 int64_t* offsets, int32_t* order, int64_t* distinct_count) {
-  const auto runs_of = [&](const auto* items) {
-    return write_runs(count, [=](int64_t i) { return items[i]; }, distinct, offsets, order);
-  };
+  const Runs runs{distinct, offsets, order};
   const auto in_place = [=](int64_t i) { return Item<int64_t>{keys.data[i], int32_t(i)}; };
   const int bits = std::bit_width(uint64_t(keys.limit - 1));
-  const int64_t runs = std::is_sorted(keys.data, keys.data + count)
-                           ? write_runs(count, in_place, distinct, offsets, order)
-                       : bits <= 32 ? runs_of(radix_sort<uint32_t>(call, keys.data, count, bits))
-                                    : runs_of(radix_sort<int64_t>(call, keys.data, count, bits));
-  std::fill(distinct + runs, distinct + count, keys.limit);
-  std::fill(offsets + runs, offsets + count + 1, count);
-  *distinct_count = runs;
+  offsets[0] = 0;
+  const int64_t found = std::is_sorted(keys.data, keys.data + count)
+                            ? runs.write(in_place, 0, count, 0)
+                        : bits <= 32 ? sort_and_group<uint32_t>(call, keys.data, count, bits, runs)
+                                     : sort_and_group<int64_t>(call, keys.data, count, bits, runs);
+  parallel_ranges(count - found, 4, [=](int64_t begin, int64_t end) {
+    std::fill(distinct + found + begin, distinct + found + end, keys.limit);
+    std::fill(offsets + found + begin + 1, offsets + found + end + 1, count);
+  });
+  *distinct_count = found;
 }
 
 void compress_keys(Call& call, Indices major, const int32_t* minor, int64_t count, int64_t* offsets,

@@ -2,6 +2,8 @@
 // does. A span is one chunk and the columns that fit in registers.
 #pragma once
 
+#include <algorithm>
+
 #include "common/spans.h"
 
 namespace paddle_ops {
@@ -19,6 +21,11 @@ struct ColumnSpan {
     for (int64_t e = chunk.begin; e < chunk.end; ++e) f(Place<T, N>{order[e], column});
   }
 
+  template <class F>
+  KERNEL_INLINE void rewrite(const Matrix& out, F f) const {
+    each([&](const Place<T, N>& at) { at.write(out, f(at)); });
+  }
+
   template <class Combine>
   KERNEL_INLINE V across_entries(const V& value, Combine) const {
     return value;
@@ -28,11 +35,13 @@ struct ColumnSpan {
   KERNEL_INLINE void save(Acc<T>* row, const V& value) const { store(row + column, value); }
 };
 
-// For one column of adjacent entries: lanes lie across the entries.
-template <class T>
+// For one column of adjacent entries: lanes lie across the entries. With a fixed count of registers
+// the sweeps are straight-line code, so the compiler loads and exponentiates only once.
+inline constexpr int kAsNeeded = 0;
+
+template <class T, int N, int kRegisters>
 struct EntrySpan {
   using A = Acc<T>;
-  static constexpr int N = kRegisterLanes<A>;
   using V = Vec<A, N>;
   Segment chunk;
 
@@ -41,24 +50,43 @@ struct EntrySpan {
 
     KERNEL_INLINE V read(const Matrix& from, A fill) const {
       const T* source = static_cast<const T*>(from.data) + entry;
-      T tail[N] = {};
-      if (entry + N > from.rows)
-        source = static_cast<T*>(std::memcpy(tail, source, count * sizeof(T)));
-      const auto keep = [&](auto x, auto other, auto lane) {
-        return lane < IntLike<A>(count) ? x : other;
-      };
-      return map(keep, load<N>(source), splat<N>(fill), lane_numbers<IntLike<A>, N>());
-    }
-
-    KERNEL_INLINE void write(const Matrix& to, const V& value) const {
-      store_first(static_cast<T*>(to.data) + entry, value, count);
+      if (kRegisters == kAsNeeded && entry + N > from.rows) {
+        T tail[N] = {};
+        std::copy_n(source, count, tail);
+        return keep_first(load<N>(tail), count, fill);
+      }
+      return keep_first(load<N>(source), count, fill);
     }
   };
 
+  KERNEL_INLINE Run run(int64_t i) const {
+    const int64_t left = chunk.length() - i * N;
+    return {chunk.begin + i * N, kRegisters == kAsNeeded ? lesser<int64_t>(N, left)
+                                 : i + 1 < kRegisters    ? N
+                                                         : left};
+  }
+
   template <class F>
   KERNEL_INLINE void each(F f) const {
-    for (int64_t e = chunk.begin; e < chunk.end; e += N)
-      f(Run{e, lesser<int64_t>(N, chunk.end - e)});
+    if constexpr (kRegisters == kAsNeeded) {
+      for (int64_t i = 0; i * N < chunk.length(); ++i) f(run(i));
+    } else {
+      UNROLL for (int i = 0; i < kRegisters; ++i) f(run(i));
+    }
+  }
+
+  template <class F>
+  KERNEL_INLINE void rewrite(const Matrix& out, F f) const {
+    const auto put = [&](const Run& at, const V& value) {
+      store_first(static_cast<T*>(out.data) + at.entry, value, at.count);
+    };
+    if constexpr (kRegisters == kAsNeeded) {
+      each([&](const Run& at) { put(at, f(at)); });
+    } else {
+      V values[kRegisters];
+      UNROLL for (int i = 0; i < kRegisters; ++i) values[i] = f(run(i));
+      UNROLL for (int i = 0; i < kRegisters; ++i) put(run(i), values[i]);
+    }
   }
 
   template <class Combine>
@@ -70,13 +98,31 @@ struct EntrySpan {
   KERNEL_INLINE void save(A* row, const V& value) const { *row = value.part[0][0]; }
 };
 
+// Short chunks get a span of their size, unless its loads would pass the last entry.
+template <class T, Chunks kWhich, class F>
+KERNEL_INLINE void visit_entries(const F& f, const Segment& chunk, int64_t entries) {
+  constexpr int N = kRegisterLanes<Acc<T>>, kFew = lesser(N, 4);
+  const int64_t length = chunk.length();
+  if constexpr (kWhich == Chunks::kFirst) {
+    if (length <= 4 * N && chunk.end + N <= entries) {
+      if (length <= kFew) return f(EntrySpan<T, kFew, 1>{chunk});
+      if (length <= N) return f(EntrySpan<T, N, 1>{chunk});
+      if (length <= 2 * N) return f(EntrySpan<T, N, 2>{chunk});
+      if (length <= 3 * N) return f(EntrySpan<T, N, 3>{chunk});
+      return f(EntrySpan<T, N, 4>{chunk});
+    }
+  }
+  f(EntrySpan<T, N, kAsNeeded>{chunk});
+}
+
 // Calls f(span) on the first chunk of every segment, or on all later chunks.
 template <class T, Chunks kWhich, class F>
 void for_spans(Call&, const SpanWork& work, const F& f) {
   const Segments& segments = work.segments;
   const auto visit = [&](const F& local, const Segment& chunk) {
     if (chunk.length() == 0) return;
-    if (work.is_flat && !work.order) return local(EntrySpan<T>{chunk});
+    if (work.is_flat && !work.order)
+      return visit_entries<T, kWhich>(local, chunk, segments.entries);
     Team<T>{}.template columns<4>(work.width, [&]<int N>(Lanes<N>, int64_t column) {
       local(ColumnSpan<T, N>{chunk, work.order, column});
     });

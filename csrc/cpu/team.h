@@ -44,12 +44,12 @@ struct Team {
   KERNEL_INLINE Acc<T> total(Acc<T> value) const { return value; }
 };
 
-// Starts loading a row into L2. The hardware takes over on long ones.
+// Starts loading a row ahead of its use. The hardware takes over on long ones.
 template <class T>
 KERNEL_INLINE void prefetch_row(const T* row, int64_t width) {
   const int64_t bytes = lesser<int64_t>(width * sizeof(T), 512);
   for (int64_t at = 0; at < bytes; at += 64)
-    __builtin_prefetch(reinterpret_cast<const char*>(row) + at, 0, 2);
+    __builtin_prefetch(reinterpret_cast<const char*>(row) + at, 1);
 }
 
 }  // namespace paddle_ops

@@ -74,26 +74,62 @@ KERNEL_INLINE Vec<A, N> fold_together(const Vec<A, N>* vectors) {
   }
 }
 
+// A register of bfloat16 widens to its even and its odd columns with one instruction each, half of
+// what keeping their order takes. So vectors of two registers stay in that order until they are
+// stored.
+template <int N, class T>
+KERNEL_INLINE Vec<Acc<T>, N> load_columns(const T* from) {
+  if constexpr (Vec<Acc<T>, N>::kParts == 2) {
+    using Part = typename Vec<float, N>::Part;
+    const auto pairs = simd::read<Register<uint32_t, N / 2>>(from);
+    return {{simd::bits_as<Part>(pairs << 16), simd::bits_as<Part>(pairs & 0xffff0000)}};
+  } else {
+    return load<N>(from);
+  }
+}
+
+template <class A, int N>
+KERNEL_INLINE Vec<A, N> in_column_order(const Vec<A, N>& value) {
+  if constexpr (Vec<A, N>::kParts == 2) {
+    const auto [low, high] = simd::interleave<N / 2>(value.part[0], value.part[1]);
+    return {{low, high}};
+  } else {
+    return value;
+  }
+}
+
+// The column that each lane of load_columns holds.
+template <class Int, int N>
+KERNEL_INLINE Vec<Int, N> lane_columns() {
+  if constexpr (Vec<Int, N>::kParts == 2) {
+    const auto even = lane_numbers<Int, N / 2>().part[0] * 2;
+    return {{even, even + 1}};
+  } else {
+    return lane_numbers<Int, N>();
+  }
+}
+
 template <class T, unsigned kSteps, int kLanes, int kRegisters>
 [[gnu::flatten]] void run_tile(const Tile<T>& given) {
   using A = Acc<T>;
   using Int = IntLike<A>;
   using V = Vec<A, kLanes>;
   constexpr int kLast = kRegisters - 1, kUnfolded = lesser<int>(kLanes, 16 / sizeof(A));
+  constexpr int kPartLanes = V::kPartLanes, kAllRegisters = kRegisters * V::kParts;
   constexpr int kTileBytes = kRegisters * kLanes * sizeof(T);
   constexpr int kRowsAhead = kTileBytes <= 128 ? 24 : kTileBytes <= 256 ? 16 : 12;
   // Entries per turn of the loop. A single register would wait on its own additions, so it keeps
   // a sum for each; narrow dot products are folded together.
-  constexpr bool kSplitsSum = kSteps == kSum && kRegisters == 1;
-  constexpr bool kFoldsTogether = kSteps & kDot && !(kSteps & kMasked) && kRegisters <= 2;
-  constexpr int kGroup = kSplitsSum ? 2 : kFoldsTogether ? kLanes / kUnfolded : 1;
+  constexpr bool kSplitsSum = kSteps == kSum && kAllRegisters == 1;
+  constexpr bool kFoldsTogether = kSteps & kDot && !(kSteps & kMasked) && kAllRegisters <= 2;
+  constexpr int kGroup = kSplitsSum ? 2 : kFoldsTogether ? kPartLanes / kUnfolded : 1;
   static_assert(kRowsAhead <= kLookahead);
 
   const Tile<T> tile = given;  // A copy cannot alias the stores, so it stays in registers.
   const auto column = [&](int r) { return r == kLast ? tile.last_column : r * kLanes; };
   const auto is_new =
       map([&](auto lane) { return lane >= Int(tile.overlap) ? lane * 0 + 1 : lane * 0; },
-          lane_numbers<Int, kLanes>());
+          lane_columns<Int, kLanes>());
   const auto weight_of = [&](int64_t e) {
     if (!std::is_same_v<T, A> || !tile.scattered) return tile.weights[e];
     __builtin_prefetch(tile.weights + tile.positions[e + kLookahead]);
@@ -108,7 +144,8 @@ template <class T, unsigned kSteps, int kLanes, int kRegisters>
     V sums[kRegisters + kSplitsSum] = {}, held[kRegisters];
     Best<A, kLanes> best[kRegisters];
     UNROLL for (int r = 0; r < kRegisters; ++r) {
-      if constexpr (kSteps & kDot) held[r] = load<kLanes>(tile.held.template row<T>(s) + column(r));
+      if constexpr (kSteps & kDot)
+        held[r] = load_columns<kLanes>(tile.held.template row<T>(s) + column(r));
       if constexpr (kSteps & kMax)
         best[r] = {splat<kLanes>(-kInfinity<A>), splat<kLanes>(Int(base + e))};
     }
@@ -135,7 +172,7 @@ template <class T, unsigned kSteps, int kLanes, int kRegisters>
       const V weight = splat<kLanes>(kSteps & (kSum | kMax) ? weight_of(e) : A(0));
       V dot{};
       UNROLL for (int r = kLast; r >= 0; --r) {
-        const V x = load<kLanes>(row + column(r));
+        const V x = load_columns<kLanes>(row + column(r));
         if constexpr (kSteps & kSum) sum[r] = sum[r] + counted(x * weight, r);
         if constexpr (kSteps & kMax) best[r].challenge({x * weight, splat<kLanes>(Int(base + e))});
         if constexpr (kSteps & kDot) {
@@ -144,17 +181,17 @@ template <class T, unsigned kSteps, int kLanes, int kRegisters>
         }
       }
       ++e;
-      return dot;
+      return fold<kPartLanes>(dot, Plus{});
     };
 
     while (kGroup > 1 && e + kGroup <= end) {
-      V dots[kGroup];
+      Vec<A, kPartLanes> dots[kGroup];
       UNROLL for (int i = 0; i < kGroup; ++i) dots[i] = visit(sums + kSplitsSum * i);
       if constexpr (kSteps & kDot)
         store(tile.unfolded + (e - kGroup) * kUnfolded, fold_together<kGroup>(dots));
     }
     while (e < end) {
-      const V dot = visit(sums);
+      const auto dot = visit(sums);
       if constexpr (kSteps & kDot)
         store(tile.unfolded + (e - 1) * kUnfolded, fold<kUnfolded>(dot, Plus{}));
     }
@@ -162,7 +199,8 @@ template <class T, unsigned kSteps, int kLanes, int kRegisters>
     if constexpr (kSplitsSum) sums[0] = sums[0] + sums[1];
     UNROLL for (int r = 0; r < kRegisters; ++r) {
       if constexpr (kSteps & kSum) {
-        store_result(tile.results, tile.results.template row<A>(s) + column(r), sums[r]);
+        store_result(tile.results, tile.results.template row<A>(s) + column(r),
+                     in_column_order(sums[r]));
       }
       if constexpr (kSteps & kMax) {
         store(tile.results.template row<A>(s) + column(r), best[r].value);
@@ -174,6 +212,42 @@ template <class T, unsigned kSteps, int kLanes, int kRegisters>
     finish_dots<A, kUnfolded>(tile.dots, tile.unfolded, e, tile.adds_dots);
 }
 
+// For a single column, lanes go across the entries instead: all products first, then the sums.
+template <class T>
+[[gnu::flatten]] void sum_column(const Tile<T>& given) {
+  using A = Acc<T>;
+  constexpr int kQuad = 16 / sizeof(A), kLanes = kRegisterLanes<A>;
+  const Tile<T> tile = given;
+  const int64_t base = tile.bounds[0], count = tile.bounds[tile.segments] - base;
+  A* products = tile.unfolded;
+  const auto multiply = [&](auto weight_of) {
+    const auto value_of = [&](int64_t e) {
+      return load<1>(tile.source.template row<T>(tile.rows[e])).part[0];
+    };
+    int64_t e = 0;
+    for (; e + kQuad <= count; e += kQuad) {
+      [&]<int... I>(std::integer_sequence<int, I...>) {
+        using R = Register<A, kQuad>;
+        simd::write(products + e, R{value_of(e + I)...} * R{weight_of(e + I)...});
+      }(std::make_integer_sequence<int, kQuad>());
+    }
+    for (; e < count; ++e) products[e] = value_of(e) * weight_of(e);
+  };
+  if (tile.scattered) {
+    multiply([&](int64_t e) { return tile.weights[tile.positions[e]]; });
+  } else {
+    multiply([&](int64_t e) { return tile.weights[e]; });
+  }
+
+  for (int64_t s = 0; s < tile.segments; ++s) {
+    const A *at = products + (tile.bounds[s] - base), *end = products + (tile.bounds[s + 1] - base);
+    Vec<A, kLanes> sum{};
+    for (; end - at > kLanes; at += kLanes) sum = sum + load<kLanes>(at);
+    *tile.results.template row<A>(s) =
+        sum_lanes(sum + keep_first(load<kLanes>(at), end - at, A(0)));
+  }
+}
+
 // The next tile of a row: its kernel, and the columns that it covers.
 template <class T>
 struct TileShape {
@@ -181,16 +255,26 @@ struct TileShape {
   int64_t columns, last_column, overlap;
 };
 
+template <class T, unsigned kSteps>
+inline constexpr int kWidestLanes =
+    kRegisterLanes<Acc<T>> * (std::is_same_v<T, BFloat16> && !(kSteps & (kMax | kMasked)) ? 2 : 1);
+
 // Takes the widest registers that fit in `width`, and as many as `remaining` columns need.
-template <class T, unsigned kSteps, int kLanes = kRegisterLanes<Acc<T>>>
+template <class T, unsigned kSteps, int kLanes = kWidestLanes<T, kSteps>>
 TileShape<T> choose_tile(int64_t width, int64_t remaining) {
+  if constexpr (kSteps == kSum && kLanes == 1) {
+    if (width == 1) return {sum_column<T>, 1, 0, 0};
+  }
   if constexpr (kLanes > 1) {
     if (width < kLanes)
       return choose_tile<T, kSteps, kLanes / 2 < 4 ? 1 : kLanes / 2>(width, remaining);
   }
   constexpr bool kNeedsTwoEach = kSteps == (kSum | kDot) && kRegisterBytes < 64;
   constexpr int kWidest = kNeedsTwoEach || kSteps & (kMax | kMasked) ? 4 : 8;
-  constexpr int kMost = kLanes == kRegisterLanes<Acc<T>> ? kWidest : kLanes == 1 ? 3 : 2;
+  constexpr int kMost = kLanes == kWidestLanes<T, kSteps>
+                            ? kWidest * kRegisterLanes<Acc<T>> / kLanes
+                        : kLanes == 1 ? 3
+                                      : 2;
   static constexpr auto kKernels = []<int... I>(std::integer_sequence<int, I...>) {
     return std::array{&run_tile<T, kSteps, kLanes, I + 1>...};
   }(std::make_integer_sequence<int, kMost>());

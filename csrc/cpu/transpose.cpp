@@ -14,11 +14,8 @@ KERNEL_INLINE void transpose_square(const Matrix& out, const Matrix& x, int64_t 
   UNROLL for (int round = 1; round < N; round *= 2) {
     R mixed[N];
     UNROLL for (int i = 0; i < N / 2; ++i) {
-      [&]<int... I>(std::integer_sequence<int, I...>) {
-        mixed[2 * i] = __builtin_shufflevector(rows[i], rows[i + N / 2], (I / 2 + I % 2 * N)...);
-        mixed[2 * i + 1] =
-            __builtin_shufflevector(rows[i], rows[i + N / 2], (N / 2 + I / 2 + I % 2 * N)...);
-      }(std::make_integer_sequence<int, N>());
+      const auto [low, high] = simd::interleave<N>(rows[i], rows[i + N / 2]);
+      mixed[2 * i] = low, mixed[2 * i + 1] = high;
     }
     UNROLL for (int i = 0; i < N; ++i) rows[i] = mixed[i];
   }

@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <utility>
 
 #include "common/views.h"
 
@@ -66,6 +67,15 @@ KERNEL_INLINE Register<To, N> convert(From value) {
 template <class To, class From>
 KERNEL_INLINE To bits_as(From value) {
   return __builtin_bit_cast(To, value);
+}
+
+// a0 b0 a1 b1 ..., in two registers.
+template <int N, class R>
+KERNEL_INLINE std::pair<R, R> interleave(R a, R b) {
+  return [&]<int... I>(std::integer_sequence<int, I...>) {
+    return std::pair<R, R>{__builtin_shufflevector(a, b, (I / 2 + I % 2 * N)...),
+                           __builtin_shufflevector(a, b, (N / 2 + I / 2 + I % 2 * N)...)};
+  }(std::make_integer_sequence<int, N>());
 }
 
 // GCC 12 splits or scalarises the 16-bit conversions below unless they are spelled as intrinsics.
@@ -210,19 +220,18 @@ inline void finish_stores() {
 // Stores only the first `count` lanes of one register.
 template <class T, class A, int N>
 KERNEL_INLINE void store_first(T* to, const Vec<A, N>& value, int64_t count) {
-  alignas(kRegisterBytes) T lanes[kRegisterBytes / sizeof(T)] = {};
+  constexpr int kBytes = N * sizeof(T);
+  T lanes[N];
   store(lanes, value);
 #if defined(__AVX512BW__)
-  return _mm512_mask_storeu_epi8(to, _bzhi_u64(-1, count * sizeof(T)), simd::read<__m512i>(lanes));
-#elif defined(__AVX2__)
-  if constexpr (sizeof(T) >= 4) {
-    const auto words = _mm256_set1_epi32(count * sizeof(T) / 4);
-    const auto mask = _mm256_cmpgt_epi32(words, _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
-    return _mm256_maskstore_epi32(reinterpret_cast<int*>(to), mask, simd::read<__m256i>(lanes));
-  }
+  const uint64_t mask = _bzhi_u64(-1, count * sizeof(T));
+  if constexpr (kBytes == 64) return _mm512_mask_storeu_epi8(to, mask, simd::read<__m512i>(lanes));
+  if constexpr (kBytes == 32) return _mm256_mask_storeu_epi8(to, mask, simd::read<__m256i>(lanes));
+  if constexpr (kBytes == 16) return _mm_mask_storeu_epi8(to, mask, simd::read<__m128i>(lanes));
 #endif
-  if (count == N) return store(to, value);
-  std::memcpy(to, lanes, count * sizeof(T));
+  // Lanes past the count rewrite the last one, which takes no branch.
+  if (count == N) return static_cast<void>(std::memcpy(to, lanes, kBytes));
+  UNROLL for (int64_t i = 0; i < N - 1; ++i) to[lesser(i, count - 1)] = lanes[lesser(i, count - 1)];
 }
 
 template <class To, class From, int N>
@@ -240,6 +249,15 @@ KERNEL_INLINE Vec<A, N> lane_numbers() {
   A lanes[N];
   UNROLL for (int i = 0; i < N; ++i) lanes[i] = A(i);
   return load_as<A, N>(lanes);
+}
+
+// `fill` in all but the first `count` lanes.
+template <class A, int N>
+KERNEL_INLINE Vec<A, N> keep_first(const Vec<A, N>& value, int64_t count, A fill) {
+  const auto keep = [&](auto x, auto other, auto lane) {
+    return lane < IntLike<A>(count) ? x : other;
+  };
+  return map(keep, value, splat<N>(fill), lane_numbers<IntLike<A>, N>());
 }
 
 // Combines the two halves of a vector until `kKept` lanes are left.

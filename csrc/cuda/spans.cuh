@@ -21,6 +21,11 @@ struct Span : Team<T, N> {
     }
   }
 
+  template <class F>
+  KERNEL_INLINE void rewrite(const Matrix& out, F f) const {
+    each([&](const Place<T, N>& at) { at.write(out, f(at)); });
+  }
+
   KERNEL_INLINE V restore(const Acc<T>* row) const { return load<N>(row + column); }
   KERNEL_INLINE void save(Acc<T>* row, const V& value) const {
     if (this->entry_lane() == 0) store(row + column, value);

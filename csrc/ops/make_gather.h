@@ -8,7 +8,8 @@ namespace paddle_ops {
 // Without `indices`, entry e reads row e of the source.
 inline Gather make_gather(Call& call, const Tensor& source, const Tensor& offsets,
                           const OptionalTensor& indices, const OptionalTensor& order,
-                          const OptionalTensor& weights, int64_t heads) {
+                          const OptionalTensor& weights, int64_t heads, bool result_is_fresh) {
+  const Report report = result_is_fresh ? Report::kOnUse : Report::kInKernel;
   Gather gather;
   gather.source = call.input("the dense operand", source);
   require(heads > 0 ? gather.source.width % heads == 0 : heads == 0 && gather.source.width == 0,
@@ -18,8 +19,8 @@ inline Gather make_gather(Call& call, const Tensor& source, const Tensor& offset
   require(entries <= kMaxIndex, "cannot reduce ", entries, " rows; the limit is ", kMaxIndex);
   gather.segments =
       call.segments("offsets", offsets, entries, indices ? Slack::kAllowed : Slack::kRefused);
-  if (indices) gather.rows = call.indices("indices", *indices, entries, gather.source.rows);
-  gather.order = call.order(order, entries);
+  if (indices) gather.rows = call.indices("indices", *indices, entries, gather.source.rows, report);
+  gather.order = call.order(order, entries, report);
   if (weights) gather.weights = call.array<void>("values", *weights, {entries, heads});
   return gather;
 }

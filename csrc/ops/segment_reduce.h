@@ -74,6 +74,9 @@ struct PickRows {
   }
 };
 
+// Whether to add to the caller's `out` or assign to it; absent for a fresh result.
+using OutMode = std::optional<bool>;
+
 inline void set_winners(Call& call, Gather& gather, const OptionalTensor& winners,
                         bool by_segment) {
   const int64_t rows = by_segment ? gather.segments.count : gather.source.rows;
@@ -89,9 +92,10 @@ inline void segment_sum_out(const Tensor& out, const Tensor& source, const Tenso
                             const OptionalTensor& indices, const OptionalTensor& order,
                             const OptionalTensor& weights, int64_t heads,
                             const OptionalTensor& winners, bool winners_by_segment, int64_t code,
-                            double fill, bool accumulate) {
+                            double fill, OutMode mode) {
   Call call(source);
-  Gather gather = make_gather(call, source, offsets, indices, order, weights, heads);
+  Gather gather = make_gather(call, source, offsets, indices, order, weights, heads, !mode);
+  const bool accumulate = mode.value_or(false);
   set_winners(call, gather, winners, winners_by_segment);
   const Matrix result = per_segment_result(call, out, gather);
   const Pooling pooling = checked_pooling(code);
@@ -115,7 +119,7 @@ inline void segment_max_out(const Tensor& out, const Tensor& winners, const Tens
                             const OptionalTensor& order, const OptionalTensor& weights,
                             int64_t heads, bool minimum, double fill) {
   Call call(source);
-  Gather gather = make_gather(call, source, offsets, indices, order, weights, heads);
+  Gather gather = make_gather(call, source, offsets, indices, order, weights, heads, false);
   gather.negated = minimum;
   const Matrix result = per_segment_result(call, out, gather);
   const Matrix entries =
@@ -132,10 +136,10 @@ inline void segment_dot_out(const Tensor& out, const OptionalTensor& sums, const
                             const Tensor& source, const Tensor& offsets,
                             const OptionalTensor& indices, const OptionalTensor& order,
                             const OptionalTensor& weights, int64_t heads,
-                            const OptionalTensor& winners, bool winners_by_segment,
-                            bool accumulate) {
+                            const OptionalTensor& winners, bool winners_by_segment, OutMode mode) {
   Call call(source);
-  Gather gather = make_gather(call, source, offsets, indices, order, weights, heads);
+  Gather gather = make_gather(call, source, offsets, indices, order, weights, heads, !mode);
+  const bool accumulate = mode.value_or(false);
   set_winners(call, gather, winners, winners_by_segment);
   require(!sums || !winners, "sums and winners cannot be combined");
   const Dots dots{call.input("held", held, {gather.segments.count, gather.source.width}),

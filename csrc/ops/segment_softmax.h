@@ -28,7 +28,7 @@ struct SoftmaxForward {
   template <class Span, class V = typename Span::V>
   KERNEL_INLINE Summary<V> summarize(const Span& span) const {
     V largest = splat<V::kLanes>(kLowest), sum{};
-    span.each([&](const auto& at) { largest = Larger{}(largest, at.read(x, kLowest)); });
+    span.each([&](const auto& at) { largest = Larger{}(largest, at.read(x, -kInfinity<A>)); });
     largest = span.across_entries(largest, Larger{});
     span.each(
         [&](const auto& at) { sum = sum + exp_nonpositive(at.read(x, -kInfinity<A>) - largest); });
@@ -46,8 +46,8 @@ struct SoftmaxForward {
   template <class Span, class V>
   KERNEL_INLINE void write(const Span& span, const Summary<V>& summary) const {
     const V scale = map([](auto sum) { return sum == 0 ? sum : 1 / sum; }, summary.sum);
-    span.each([&](const auto& at) {
-      at.write(out, exp_nonpositive(at.read(x, -kInfinity<A>) - summary.largest) * scale);
+    span.rewrite(out, [&](const auto& at) {
+      return exp_nonpositive(at.read(x, -kInfinity<A>) - summary.largest) * scale;
     });
   }
 
@@ -72,8 +72,8 @@ struct SoftmaxBackward {
 
   template <class Span, class V>
   KERNEL_INLINE void write(const Span& span, const Summary<V>& summary) const {
-    span.each(
-        [&](const auto& at) { at.write(out, at.read(y, 0) * (at.read(grad, 0) - summary.sum)); });
+    span.rewrite(out,
+                 [&](const auto& at) { return at.read(y, 0) * (at.read(grad, 0) - summary.sum); });
   }
 };
 
@@ -109,8 +109,9 @@ struct SoftmaxPhase {
     if constexpr (kPhase == Phase::kSummarizeLater) {
       parts.save(span, own_slot, direction.summarize(span));
     } else if constexpr (kPhase == Phase::kFinishFirst) {
-      const Segment whole = segments[span.chunk.index];
       auto total = direction.summarize(span);
+      if (span.chunk.length() < kChunk) return direction.write(span, total);
+      const Segment whole = segments[span.chunk.index];
       whole.for_later_slots(
           [&](int64_t slot) { total = direction.merge(total, parts.restore(span, slot)); });
       whole.for_later_slots([&](int64_t slot) { totals.save(span, slot, total); });

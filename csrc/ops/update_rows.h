@@ -55,7 +55,7 @@ struct UpdateRow {
   }
 
 #ifndef __CUDACC__
-  void prefetch(int64_t segment) const {
+  KERNEL_INLINE void prefetch(int64_t segment) const {
     prefetch_row(table.row<T>(rows[segment]), table.width);
     for (const Matrix& state : rule.states()) {
       if (state) prefetch_row(state.row<A>(rows[segment]), state.width);
@@ -101,7 +101,7 @@ class Update : public Call {
          const OptionalTensor& order)
       : Call(table),
         table_(output("the parameter", table)),
-        gather_(make_gather(*this, values, offsets, order, std::nullopt, std::nullopt, 1)) {
+        gather_(make_gather(*this, values, offsets, order, std::nullopt, std::nullopt, 1, false)) {
     require(gather_.source.width == table_.width, "the gradient has width ", gather_.source.width,
             ", expected ", table_.width);
     Segments& segments = gather_.segments;

@@ -49,7 +49,7 @@ class GroupRows(Function):
         rows, height = args
         groups, count = group_padded(rows, height, waits=True)
         distinct = int(count)
-        return groups.rows[:distinct].clone(), groups.offsets[: distinct + 1].clone(), groups.order
+        return groups.rows.resize_(distinct), groups.offsets.resize_(distinct + 1), groups.order
 
     @classmethod
     def fake(cls, *args: Any) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,4 +1,7 @@
-"""The kernels of the segment loop. Without `indices`, entry e reads row e of the source."""
+"""The kernels of the segment loop. Without `indices`, entry e reads row e of the source.
+
+`accumulate` is None for a fresh result. Indices are then checked on use, which saves a pass.
+"""
 
 from paddle_ops._extension import declare_kernel
 
@@ -9,7 +12,7 @@ _MASK = "Tensor? winners, bool winners_by_segment"
 
 segment_sum_out = declare_kernel(
     "segment_sum_out",
-    f"Tensor(a!) out, {_GATHER}, {_MASK}, int pooling, float fill, bool accumulate",
+    f"Tensor(a!) out, {_GATHER}, {_MASK}, int pooling, float fill, bool? accumulate",
 )
 segment_max_out = declare_kernel(
     "segment_max_out",
@@ -17,5 +20,5 @@ segment_max_out = declare_kernel(
 )
 segment_dot_out = declare_kernel(
     "segment_dot_out",
-    f"Tensor(a!) out, Tensor(b!)? sums, Tensor held, {_GATHER}, {_MASK}, bool accumulate",
+    f"Tensor(a!) out, Tensor(b!)? sums, Tensor held, {_GATHER}, {_MASK}, bool? accumulate",
 )

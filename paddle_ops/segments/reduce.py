@@ -52,9 +52,7 @@ class SegmentReduce(Function):
             1,
             winners,
             True,
-            pooling,
-            fill,
-            False,
+            pooling, fill, None,
         )
 
     @staticmethod

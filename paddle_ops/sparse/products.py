@@ -89,7 +89,7 @@ def _product_gradients(
         assert values is not None
         both = values.new_empty(values.shape), dense.new_empty(dense.shape)
         gather = _gather(values, grad, pattern.t())
-        segment_dot_out(*both, row_major(dense), *gather, None, True, False)
+        segment_dot_out(*both, row_major(dense), *gather, None, True, None)
         return both
     by_values = sddmm(grad, dense, *mask, *pattern) if needs[0] else None
     if not needs[1]:
@@ -123,7 +123,7 @@ class Spmm(Function):
         pooling: int,
         _: bool,
         *pattern: Any,
-        accumulate: bool = False,
+        accumulate: bool | None = None,
     ) -> None:
         segment_sum_out(
             out, *_gather(values, dense, pattern), winners, by_row, pooling, 0.0, accumulate
@@ -212,7 +212,7 @@ class Sddmm(Function):
         winners: Tensor | None,
         by_row: bool,
         *rest: Any,
-        accumulate: bool = False,
+        accumulate: bool | None = None,
     ) -> None:
         *stored, transposed = rest
         if transposed:  # Swapping the operands does as well as transposing the pattern.

@@ -152,7 +152,9 @@ def read_conllu(path: Path) -> list[list[Token]]:
 
 def _load_treebank(folder: Path) -> Corpus:
     splits: dict[str, list[list[Token]]] = {}
-    for path in sorted(folder.glob("[!.]*.conllu")):
+    for path in sorted(folder.iterdir()):
+        if path.suffix.lower() != ".conllu" or path.name.startswith("."):
+            continue
         named = set(re.findall("[a-z]+", path.stem.lower())) & set(SPLITS)
         if len(named) != 1:
             raise ValueError(f"the name {path.name} must hold one of the words train, dev and test")

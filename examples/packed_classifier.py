@@ -1,6 +1,6 @@
 """Trains a sentence classifier that stays packed: convolution, softmax attention, then pooling.
 
-It learns to spot sentences in which a few neighbouring tokens have been put in reverse order.
+It learns to spot sentences in which a third of the tokens have been put in reverse order.
 First it is compared with two twins in stock PyTorch: one pads each sentence to the longest in the
 batch, and one lays the sentences in a row with zeros between them.
 """
@@ -19,7 +19,6 @@ from paddle_ops import nn, sequence_softmax
 
 WINDOW = 5
 HIDDEN = 128
-REVERSED = 4
 
 
 class Classifier(TextModel):
@@ -96,12 +95,14 @@ class GappedClassifier(StockClassifier):
 
 def spot_reversals(sentences: Batch) -> Batch:
     """The task: half of the sentences that are long enough get a stretch reversed, and label 1."""
-    starts = sentences.offsets.diff() - REVERSED + 1
-    changed = (torch.rand(len(starts)) < 0.5) & (starts > 0)
-    first = sentences.offsets[:-1] + (torch.rand(len(starts)) * starts).long()
-    stretches = first[changed, None] + torch.arange(REVERSED)
-    features = sentences.features.index_put((stretches,), sentences.features[stretches.flip(1)])
-    return Batch(features, sentences.offsets, changed.long())
+    lengths = sentences.offsets.diff()
+    changed = (torch.rand(len(lengths)) < 0.5) & (lengths >= 6)
+    sizes = changed * (lengths // 3)
+    first = sentences.offsets[:-1] + (torch.rand(len(lengths)) * (lengths - sizes + 1)).long()
+    begin, end = first.repeat_interleave(lengths), (first + sizes).repeat_interleave(lengths)
+    rows = torch.arange(len(begin))
+    order = torch.where((begin <= rows) & (rows < end), begin + end - 1 - rows, rows)
+    return Batch(sentences.features[order], sentences.offsets, changed.long())
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -69,9 +69,12 @@ def test_vocabulary_comes_from_all_training_files_and_no_other(tmp_path):
     files = {"train-a": ["walks/VERB"], "train-b": ["A/DET a/DET"], "test": ["Talks/NOUN a/DET"]}
     for name, sentences in files.items():
         (tmp_path / f"{name}.conllu").write_text(as_conllu(sentences))
+    (tmp_path / "train-b.conllu").rename(tmp_path / "Train-b.CONLLU")
+    for ignored in ("train.txt", "._train-a.conllu"):
+        (tmp_path / ignored).write_text("no treebank")
     loaded = load_corpus(tmp_path)
     assert loaded.vocabulary_sizes == (3, 3, 6)
-    assert loaded.splits["train"].offsets.tolist() == [0, 1, 3]
+    assert loaded.splits["train"].offsets.tolist() == [0, 2, 3]
     assert loaded.splits["test"].features.tolist() == [[0, 2, 1], [1, 1, 0]]
     assert [loaded.tag_names[tag] for tag in loaded.splits["test"].labels] == ["NOUN", "DET"]
 

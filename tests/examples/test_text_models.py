@@ -48,7 +48,7 @@ def test_comparison_catches_a_window_that_crosses_sentences(treebank):
 
 
 def test_reversals_stay_inside_the_sentences_labelled_so():
-    lengths = [1, 3, 4, 5, 9] * 10
+    lengths = [1, 5, 6, 8, 13] * 10
     rows = torch.arange(sum(lengths))
     batch = packed_classifier.spot_reversals(Batch(rows, offsets_of(lengths), rows))
     assert 5 < batch.labels.sum() < 25
@@ -56,7 +56,7 @@ def test_reversals_stay_inside_the_sentences_labelled_so():
         rows.split(lengths), batch.features.split(lengths), batch.labels
     ):
         assert after.sort().values.equal(before)
-        assert (after != before).sum() == label * packed_classifier.REVERSED
+        assert (after != before).sum() == label * (len(before) // 3)
 
 
 def test_bad_options_end_with_a_message(tmp_path, capsys):

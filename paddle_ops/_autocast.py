@@ -26,6 +26,10 @@ def to_low_precision(*operands: Any) -> tuple[Any, ...]:
     )
 
 
+def cast_all(dtype: torch.dtype, *operands: Tensor | None) -> list[Any]:
+    return [None if x is None else x.to(dtype) for x in operands]
+
+
 def to_match(operand: Any, like: Tensor) -> Any:
     """For a parameter that meets activations which autocast may have lowered."""
     return operand.to(like.dtype) if _is_cast(operand) and _is_cast(like) else operand

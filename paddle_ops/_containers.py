@@ -22,6 +22,11 @@ def check_format(state: dict[str, Any], what: str) -> None:
         )
 
 
+def is_loaded(tensor: torch.Tensor) -> bool:
+    """torch.load's format from before 1.6 fills tensors only after unpickling has ended."""
+    return not getattr(tensor.untyped_storage(), "_torch_load_uninitialized", False)
+
+
 def register_container(
     cls: type, flatten: Callable[..., Any], unflatten: Callable[..., Any]
 ) -> None:

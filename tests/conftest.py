@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -14,6 +16,8 @@ settings.register_profile(
 )
 settings.register_profile("long", settings.get_profile("quick"), max_examples=500)
 settings.load_profile("quick")
+
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
 # Fills every new tensor with NaN, so that an element which no kernel writes shows.
 torch.use_deterministic_algorithms(True, warn_only=True)

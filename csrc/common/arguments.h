@@ -8,6 +8,7 @@
 
 #include <array>
 #include <optional>
+#include <vector>
 
 #include "common/errors.h"
 #include "common/views.h"
@@ -99,8 +100,14 @@ class Arguments {
   // Whether every row of every matrix so far starts on a 16-byte boundary and holds whole packs.
   bool packs(int64_t lanes) const { return addresses_ % 16 == 0 && strides_ % lanes == 0; }
 
- protected:
-  const Tensor& lead_;
+  // Uninitialised memory until the call ends. On CUDA, torch reuses it only in stream order.
+  template <class T>
+  T* scratch(int64_t count) {
+    if (count == 0) return nullptr;
+    scratch_.push_back(
+        torch::stable::new_empty(lead_, {count * int64_t(sizeof(T))}, ScalarType::Byte));
+    return static_cast<T*>(scratch_.back().data_ptr());
+  }
 
  private:
   struct Claim {
@@ -165,12 +172,14 @@ class Arguments {
     return matrix;
   }
 
+  const Tensor& lead_;
   ScalarType dtype_;
   int32_t device_;
   uintptr_t addresses_ = 0;
   int64_t strides_ = 0;
   std::array<Claim, 8> claims_;
   size_t claim_count_ = 0;
+  std::vector<Tensor> scratch_;
 };
 
 }  // namespace paddle_ops

@@ -58,6 +58,14 @@ struct Plus {
   }
 };
 
+// A NaN in `b` is passed over.
+struct Larger {
+  template <class V>
+  KERNEL_INLINE V operator()(const V& a, const V& b) const {
+    return map([](auto x, auto y) { return y > x ? y : x; }, a, b);
+  }
+};
+
 // `value` where `keys` equals `key`, and zero elsewhere. A select, so NaN stays out.
 template <class A, int N>
 KERNEL_INLINE Vec<A, N> where_equal(const Vec<IntLike<A>, N>& keys, int64_t key,

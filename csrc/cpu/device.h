@@ -3,7 +3,7 @@
 
 #include <sys/mman.h>
 
-#include <memory>
+#include <algorithm>
 
 #include "common/arguments.h"
 #include "common/segments.h"
@@ -12,17 +12,28 @@
 
 namespace paddle_ops {
 
+// The largest of the values when they are read as unsigned, so a negative one if there is any.
+template <class Index>
+KERNEL_INLINE Index largest_unsigned(const Index* values, int64_t count) {
+  using Unsigned = std::make_unsigned_t<Index>;
+  constexpr int N = kRegisterLanes<Unsigned>;
+  const auto* at = reinterpret_cast<const Unsigned*>(values);
+  if (count < N) return *std::max_element(at, at + count);
+  Vec<Unsigned, N> largest = load_as<Unsigned, N>(at + count - N);
+  for (int64_t i = 0; i + N < count; i += N)
+    largest = Larger{}(largest, load_as<Unsigned, N>(at + i));
+  return fold(largest, Larger{}).part[0];
+}
+
 class Device : public Arguments {
  public:
   using Arguments::Arguments;
 
-  // Uninitialised memory that lives until the call ends.
   template <class T>
   T* scratch(int64_t count) {
-    const size_t bytes = count * sizeof(T);
-    scratch_.emplace_back(static_cast<char*>(operator new(bytes, kCacheLine)));
-    prepare_to_fill(scratch_.back().get(), bytes);
-    return reinterpret_cast<T*>(scratch_.back().get());
+    T* memory = Arguments::scratch<T>(count);
+    prepare_to_fill(memory, count * sizeof(T));
+    return memory;
   }
 
   // Calls f(team, begin, end) on ranges that cover the items.
@@ -64,10 +75,7 @@ class Device : public Arguments {
   static void validate(std::string_view name, const IndexList<Index>& list, int64_t count) {
     std::atomic<bool> valid = true;
     parallel_ranges(count, 0.5, [&](int64_t begin, int64_t end) {
-      std::make_unsigned_t<Index> largest = 0;
-      for (int64_t i = begin; i < end; ++i)
-        largest = greater<decltype(largest)>(largest, list.data[i]);
-      if (!list.in_range(Index(largest))) valid = false;
+      if (!list.in_range(largest_unsigned(list.data + begin, end - begin))) valid = false;
     });
     if (valid) return;
     int64_t bad = 0;
@@ -81,7 +89,7 @@ class Device : public Arguments {
     const size_t row_bytes = matrix.width * element_size, bytes = matrix.rows * row_bytes;
     const size_t misalignment =
         reinterpret_cast<uintptr_t>(matrix.data) | row_bytes | matrix.stride * element_size;
-    matrix.streams = bytes >= kStreamedBytes && misalignment % size_t(kCacheLine) == 0;
+    matrix.streams = bytes >= kStreamedBytes && misalignment % 64 == 0;
     prepare_to_fill(matrix.data, bytes);
     return matrix;
   }
@@ -100,12 +108,6 @@ class Device : public Arguments {
   }
 
   static constexpr int64_t kRowOverhead = 16;  // What starting a row costs, in elements.
-  static constexpr std::align_val_t kCacheLine{64};
-
-  struct Free {
-    void operator()(char* memory) const { operator delete(memory, kCacheLine); }
-  };
-  std::vector<std::unique_ptr<char, Free>> scratch_;
 };
 
 }  // namespace paddle_ops

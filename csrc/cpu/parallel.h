@@ -20,7 +20,6 @@ class Callback {
     requires(!std::is_same_v<F, Callback>)
   Callback(const F& f) : closure_(&f), call_(&invoke<F>) {}
 
-  explicit operator bool() const { return call_ != nullptr; }
   void operator()(Args... args) const { call_(closure_, args...); }
 
  private:

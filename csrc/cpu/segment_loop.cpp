@@ -10,7 +10,8 @@ namespace paddle_ops {
 namespace {
 
 constexpr int64_t kBlockBytes = 8 << 10;   // Reduced rows waiting for an epilogue stay in L1.
-constexpr int64_t kCachedBytes = 1 << 20;  // Rows spread wider are worth prefetching.
+constexpr int64_t kCachedBytes = 3 << 18;  // What L2 can be trusted to hold.
+constexpr int64_t kFarBytes = 6 << 20;     // And this core's share of L3.
 constexpr int64_t kSegmentCost = 4;        // Starting and storing a segment, in entries.
 constexpr int64_t kEntryCost = 8;          // Fetching an entry's index and weight, in elements.
 
@@ -42,13 +43,15 @@ class Loop {
   };
 
  public:
-  Loop(Call& call, const Gather& gather, Reduction reduction, const Sink& sink, const Dots& dots)
+  Loop(Call& call, const Gather& gather, Reduction reduction, const Sink& sink, const Dots& dots,
+       int64_t first_column)
       : call_(call),
         gather_(gather),
         segments_(gather.segments),
         reduction_(reduction),
         sink_(sink),
         dots_(dots),
+        first_column_(first_column),
         width_(gather.source.width) {
     const auto choose = chooser_for<T>(reduction, dots.out, bool(gather.winners));
     const int64_t head_width = gather.head_width();
@@ -63,17 +66,18 @@ class Loop {
     const int64_t cost = used + kSegmentCost * segments_.count;
     const double elements = double(cost) * (width_ + kEntryCost);
     const Schedule chunks(slots, elements), firsts(segments_.count, elements);
-    const int64_t workers = greater(chunks.workers, firsts.workers);
+
     const bool buffered = reduction_ != Reduction::kNone && !sink_.direct;
     const int64_t block_rows = buffered ? 1 + kBlockBytes / (sizeof(A) * (width_ + 1)) : kChunk;
 
-    Workspace* workspaces = call_.scratch<Workspace>(workers);
-    const Block partial = allocate(slots), buffer = allocate(buffered ? workers * block_rows : 0);
+    const Block partial = allocate(slots),
+                buffer = allocate(buffered ? firsts.workers * block_rows : 0);
 
-    chunks.run([&](int64_t task, int64_t worker) {
+    chunks.run([&](int64_t task, int64_t) {
+      Workspace workspace;
       segments_.for_later_chunks(
           chunks.start(task, slots), chunks.start(task + 1, slots), [&](const Segment& chunk) {
-            reduce_chunk(workspaces[worker], chunk, rows_of(partial, chunk.begin / kChunk));
+            reduce_chunk(workspace, chunk, rows_of(partial, chunk.begin / kChunk));
           });
     });
 
@@ -86,6 +90,7 @@ class Loop {
       });
     };
     firsts.run([&](int64_t task, int64_t worker) {
+      Workspace workspace;
       for (int64_t first = first_of(task), stop = first_of(task + 1), last; first < stop;
            first = last) {
         last = end_of_block(first, lesser(stop, first + block_rows));
@@ -95,12 +100,12 @@ class Loop {
 
         if (const Segment segment = segments_[first]; segment.length() > kChunk) {
           block.values.streams = false;  // It is read back.
-          reduce_chunk(workspaces[worker], segment.first_chunk(), block);
+          reduce_chunk(workspace, segment.first_chunk(), block);
           segment.for_later_slots([&](int64_t slot) { combine(block, rows_of(partial, slot)); });
         } else {
-          reduce(workspaces[worker], segments_.offsets + first, block);
+          reduce(workspace, segments_.offsets + first, block);
         }
-        if (buffered && !found_invalid_) sink_.finish(block);
+        if (buffered && !found_invalid_) sink_.finish(block, first_column_, width_);
       }
     });
     raise_if_invalid();
@@ -122,16 +127,21 @@ class Loop {
     Call::validate("order", gather_.order, segments_.entries);
   }
 
-  // Checks list[begin:begin + count] while it is on its way into L1 anyway. Returns its spread.
-  int64_t check(const Indices& list, int64_t begin, int64_t count) const {
-    if (!list || count == 0) return 0;
-    uint32_t least = -1, most = 0;
-    for (int64_t e = begin; e < begin + count; ++e) {
-      least = lesser<uint32_t>(least, list.data[e]);
-      most = greater<uint32_t>(most, list.data[e]);
-    }
-    if (!list.in_range(int32_t(most))) found_invalid_ = true;
-    return most - least;
+  // Checks list[begin:begin + count], which brings it into L1 for the tiles.
+  void check(const Indices& list, int64_t begin, int64_t count) const {
+    if (list && count > 0 && !list.in_range(largest_unsigned(list.data + begin, count)))
+      found_invalid_ = true;
+  }
+
+  // A few rows tell how widely a block's rows are spread, and so which cache may hold them.
+  Prefetch choose_prefetch(const int32_t* rows, int64_t count) const {
+    if (count == 0) return Prefetch::kNone;
+    const auto [least, most] =
+        std::minmax({rows[0], rows[count / 3], rows[count * 2 / 3], rows[count - 1]});
+    const int64_t bytes = (most - least) * width_ * sizeof(T);
+    return bytes > kFarBytes      ? Prefetch::kToL2
+           : bytes > kCachedBytes ? Prefetch::kToL1
+                                  : Prefetch::kNone;
   }
 
   Block allocate(int64_t rows) {
@@ -169,7 +179,7 @@ class Loop {
                                 const Block& block) const {
     const int64_t begin = bounds[0], count = bounds[block.last - block.first] - begin;
     const int64_t first_row = gather_.rows ? 0 : begin;
-    const int64_t spread_bytes = check(gather_.rows, begin, count) * width_ * sizeof(T);
+    check(gather_.rows, begin, count);
     check(gather_.order, begin, count);
     if (found_invalid_) return;
     const bool is_plain = std::is_same_v<T, A> && gather_.heads == 1;
@@ -177,7 +187,7 @@ class Loop {
     Tile<T> tile;
     tile.bounds = bounds, tile.segments = block.last - block.first;
     tile.rows = as_array(gather_.rows, workspace.rows, begin, count, 0);
-    tile.prefetches = spread_bytes > kCachedBytes;
+    tile.prefetch = choose_prefetch(tile.rows, count);
     tile.scattered = is_plain && gather_.weights && gather_.order && !gather_.negated;
     tile.scattered_dots = static_cast<const T*>(dots_.out);
     tile.positions = gather_.winners || tile.scattered
@@ -280,19 +290,56 @@ class Loop {
   const Reduction reduction_;
   Sink sink_;
   const Dots& dots_;
-  const int64_t width_;
+  const int64_t first_column_, width_;
   std::vector<TileShape<T>> shapes_;
   mutable std::atomic<bool> found_invalid_ = false;
 };
+
+// Rows that are read many times are worth copying first if they straddle cache lines, or are so
+// wide that only a slab of their columns fits in L2. Returns the slab's width, or 0 for no copy.
+template <class T>
+int64_t slab_width(const Gather& gather, bool may_split) {
+  constexpr int64_t kFewestReads = 16, kUnit = 128;
+  const Matrix& source = gather.source;
+  if (!source || gather.winners || gather.heads > 1 ||
+      gather.segments.entries < kFewestReads * source.rows)
+    return 0;
+  const int64_t column_bytes = source.rows * sizeof(T);
+  const int64_t fitting = greater<int64_t>(1, kCachedBytes / column_bytes / kUnit) * kUnit;
+  const int64_t width = may_split && source.width >= fitting + kUnit ? fitting : source.width;
+  const bool straddles =
+      width * sizeof(T) > 64 && (uintptr_t(source.data) | source.stride * sizeof(T)) % 64 != 0;
+  return (width < source.width || straddles) && width * column_bytes <= kFarBytes ? width : 0;
+}
 
 }  // namespace
 
 template <class T>
 void run_segment_loop(Call& call, const Gather& gather, Reduction reduction, const Sink& sink,
                       const Dots& dots) {
-  if (gather.source.width == 0) reduction = Reduction::kNone;
+  const Matrix& source = gather.source;
+  if (source.width == 0) reduction = Reduction::kNone;
   if (reduction == Reduction::kNone && !dots.out) return;
-  Loop<T>(call, gather, reduction, sink, dots).run();
+  // Dot products add up over the slabs in their output, which half precision would round.
+  const int64_t slab =
+      slab_width<T>(gather, sink.takes_slabs && (!dots.out || std::is_same_v<T, Acc<T>>));
+  if (slab == 0) return Loop<T>(call, gather, reduction, sink, dots, 0).run();
+
+  Gather packed = gather;
+  const int64_t stride = ceil_div(slab * sizeof(T), 64) * 64 / sizeof(T);
+  packed.source = {call.scratch<T>(source.rows * stride), source.rows, slab, stride};
+  for (int64_t column = 0; column < source.width; column += slab) {
+    packed.source.width = lesser(slab, source.width - column);
+    parallel_ranges(source.rows, slab, [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) {
+        std::copy_n(source.row<T>(row) + column, packed.source.width, packed.source.row<T>(row));
+      }
+    });
+    Sink part = sink;
+    part.direct = from<Acc<T>>(sink.direct, 0, column);
+    const Dots part_dots{from<T>(dots.held, 0, column), dots.out, dots.accumulate || column > 0};
+    Loop<T>(call, packed, reduction, part, part_dots, column).run();
+  }
 }
 
 template void run_segment_loop<float>(Call&, const Gather&, Reduction, const Sink&, const Dots&);

@@ -16,7 +16,8 @@ struct Block {
 struct Sink {
   Matrix direct;  // If present, sums go straight into it, and `finish` is not used.
 
-  Callback<const Block&> finish;
+  Callback<const Block&, int64_t, int64_t> finish;  // Also gets the first column and the width.
+  bool takes_slabs = true;  // Whether a row may arrive a few columns at a time.
 };
 
 template <class T>
@@ -28,16 +29,17 @@ template <class T, Reduction kReduction>
 struct Reduced : Team<T> {
   const Acc<T>* values;
   const int32_t* entries;
-  int64_t width;
+  int64_t first_column, width;
 
   // Calls f(column, value), where the value is a Vec of sums or a Best.
   template <class F>
   KERNEL_INLINE void for_each(F f) const {
     this->columns(width, [&]<int N>(Lanes<N>, int64_t c) {
       if constexpr (kReduction == Reduction::kMax) {
-        f(c, Best<Acc<T>, N>{load<N>(values + c), load_as<IntLike<Acc<T>>, N>(entries + c)});
+        f(first_column + c,
+          Best<Acc<T>, N>{load<N>(values + c), load_as<IntLike<Acc<T>>, N>(entries + c)});
       } else {
-        f(c, load<N>(values + c));
+        f(first_column + c, load<N>(values + c));
       }
     });
   }
@@ -48,7 +50,7 @@ template <class T, Reduction kReduction, class Epilogue>
 void reduce_segments(Call& call, const Gather& gather, const Epilogue& epilogue,
                      const Dots& dots = {}) {
   constexpr int64_t kSegmentsAhead = 6;
-  const auto finish = [&](const Block& block) {
+  const auto finish = [&](const Block& block, int64_t first_column, int64_t width) {
     const Epilogue local = epilogue;
     for (int64_t s = block.first; s < block.last; ++s) {
       if constexpr (requires { local.prefetch(s); }) {
@@ -56,11 +58,11 @@ void reduce_segments(Call& call, const Gather& gather, const Epilogue& epilogue,
       }
       const int64_t i = s - block.first;
       const Reduced<T, kReduction> reduced{
-          {}, block.values.row<Acc<T>>(i), block.entries.row<int32_t>(i), gather.source.width};
+          {}, block.values.row<Acc<T>>(i), block.entries.row<int32_t>(i), first_column, width};
       local(gather.segments[s], reduced);
     }
   };
-  Sink sink{{}, finish};
+  Sink sink{{}, finish, requires { epilogue.plain_target(); }};
   if constexpr (std::is_same_v<T, Acc<T>> && requires { epilogue.plain_target(); }) {
     sink.direct = epilogue.plain_target();
   }

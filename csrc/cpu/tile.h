@@ -13,6 +13,18 @@ enum Step : unsigned { kSum = 1, kDot = 2, kMax = 4, kMasked = 8 };
 
 inline constexpr int kLookahead = 32;  // No prefetch looks further ahead, in entries.
 
+// L2 can wait for more lines at once, which pays for rows from far away, and for narrow ones.
+enum class Prefetch { kNone, kToL1, kToL2 };
+
+// The offset may come from an index that is not checked yet, so no pointer is formed from it.
+template <int kBytes, int kLocality, class T>
+KERNEL_INLINE void prefetch_tile(const T* base, int64_t offset) {
+  const uintptr_t address = uintptr_t(base) + offset * sizeof(T);
+  UNROLL for (int byte = 0; byte < kBytes; byte += 64) {
+    __builtin_prefetch(reinterpret_cast<const void*>(address + byte), 0, kLocality);
+  }
+}
+
 // Entries count from the block's first. All pointers already point at the tile's first column.
 template <class T>
 struct Tile {
@@ -22,7 +34,7 @@ struct Tile {
   int64_t segments;
   const int32_t *rows, *positions;  // Readable kLookahead entries past the end.
   Matrix source;
-  bool prefetches;
+  Prefetch prefetch;
 
   // Scattered weights are found through `positions`. Fetching them in this loop hides their cache
   // misses behind those of the rows, and the same goes for the places where dots will be stored.
@@ -117,13 +129,14 @@ template <class T, unsigned kSteps, int kLanes, int kRegisters>
   constexpr int kLast = kRegisters - 1, kUnfolded = lesser<int>(kLanes, 16 / sizeof(A));
   constexpr int kPartLanes = V::kPartLanes, kAllRegisters = kRegisters * V::kParts;
   constexpr int kTileBytes = kRegisters * kLanes * sizeof(T);
-  constexpr int kRowsAhead = kTileBytes <= 128 ? 24 : kTileBytes <= 256 ? 16 : 12;
+  constexpr bool kIsNarrow = kTileBytes <= 128;
+  constexpr int kNearAhead = 12, kFarAhead = kIsNarrow ? 32 : 24;
   // Entries per turn of the loop. A single register would wait on its own additions, so it keeps
   // a sum for each; narrow dot products are folded together.
   constexpr bool kSplitsSum = kSteps == kSum && kAllRegisters == 1;
   constexpr bool kFoldsTogether = kSteps & kDot && !(kSteps & kMasked) && kAllRegisters <= 2;
   constexpr int kGroup = kSplitsSum ? 2 : kFoldsTogether ? kPartLanes / kUnfolded : 1;
-  static_assert(kRowsAhead <= kLookahead);
+  static_assert(kFarAhead <= kLookahead);
 
   const Tile<T> tile = given;  // A copy cannot alias the stores, so it stays in registers.
   const auto column = [&](int r) { return r == kLast ? tile.last_column : r * kLanes; };
@@ -132,8 +145,8 @@ template <class T, unsigned kSteps, int kLanes, int kRegisters>
           lane_columns<Int, kLanes>());
   const auto weight_of = [&](int64_t e) {
     if (!std::is_same_v<T, A> || !tile.scattered) return tile.weights[e];
-    __builtin_prefetch(tile.weights + tile.positions[e + kLookahead]);
-    if constexpr (kSteps & kDot) __builtin_prefetch(tile.scattered_dots + tile.positions[e]);
+    prefetch_tile<1, 3>(tile.weights, tile.positions[e + kLookahead]);
+    if constexpr (kSteps & kDot) prefetch_tile<1, 3>(tile.scattered_dots, tile.positions[e]);
     return tile.weights[tile.positions[e]];
   };
   const int64_t base = tile.bounds[0];
@@ -153,12 +166,12 @@ template <class T, unsigned kSteps, int kLanes, int kRegisters>
     // Takes in entry e, and returns its dot product, lane by lane.
     const auto visit = [&](V* sum) {
       const T* row = tile.source.template row<T>(tile.rows[e]);
-      if (tile.prefetches) {
-        const auto ahead = uintptr_t(tile.source.data) +
-                           tile.rows[e + kRowsAhead] * tile.source.stride * sizeof(T);
-        UNROLL for (int byte = 0; byte < kTileBytes; byte += 64) {
-          __builtin_prefetch(reinterpret_cast<const void*>(ahead + byte));
-        }
+      if (kIsNarrow ? tile.prefetch != Prefetch::kNone : tile.prefetch == Prefetch::kToL2) {
+        prefetch_tile<kTileBytes, 2>(tile.source.template row<T>(0),
+                                     tile.rows[e + kFarAhead] * tile.source.stride);
+      } else if (!kIsNarrow && tile.prefetch == Prefetch::kToL1) {
+        prefetch_tile<kTileBytes, 3>(tile.source.template row<T>(0),
+                                     tile.rows[e + kNearAhead] * tile.source.stride);
       }
       const auto counted = [&](const V& term, int r) {
         if constexpr (kSteps & kMasked) {
@@ -171,13 +184,15 @@ template <class T, unsigned kSteps, int kLanes, int kRegisters>
       };
       const V weight = splat<kLanes>(kSteps & (kSum | kMax) ? weight_of(e) : A(0));
       V dot{};
-      UNROLL for (int r = kLast; r >= 0; --r) {
+      UNROLL for (int r = 0; r < kRegisters; ++r) {
         const V x = load_columns<kLanes>(row + column(r));
         if constexpr (kSteps & kSum) sum[r] = sum[r] + counted(x * weight, r);
         if constexpr (kSteps & kMax) best[r].challenge({x * weight, splat<kLanes>(Int(base + e))});
         if constexpr (kSteps & kDot) {
           const V product = counted(x * held[r], r);
-          dot = r < kLast ? dot + product : kLanes == 1 ? product : where_equal(is_new, 1, product);
+          const V more = r == 0 ? product : dot + product;
+          const auto pick = [](auto a, auto b, auto lane) { return lane != 0 ? a : b; };
+          dot = r < kLast || kLanes == 1 ? more : map(pick, more, dot, is_new);
         }
       }
       ++e;

@@ -3,8 +3,6 @@
 
 #include <torch/csrc/stable/accelerator.h>
 
-#include <vector>
-
 #include "common/arguments.h"
 #include "common/segments.h"
 #include "cuda/team.cuh"
@@ -68,15 +66,6 @@ class Device : public Arguments {
   }
 
   cudaStream_t stream() const { return stream_; }
-
-  // Uninitialised memory from torch's allocator, which reuses it only in stream order.
-  template <class T>
-  T* scratch(int64_t count) {
-    if (count == 0) return nullptr;
-    scratch_.push_back(
-        torch::stable::new_empty(lead_, {count * int64_t(sizeof(T))}, ScalarType::Byte));
-    return static_cast<T*>(scratch_.back().data_ptr());
-  }
 
   // Kernels stride over the grid, so it can be capped.
   template <class... Parameters, class... Values>
@@ -155,7 +144,6 @@ class Device : public Arguments {
 
   torch::stable::accelerator::DeviceGuard guard_;
   cudaStream_t stream_;
-  std::vector<Tensor> scratch_;
 };
 
 }  // namespace paddle_ops

@@ -12,20 +12,23 @@ struct StoreSums {
   Pooling pooling;
   Acc<T> fill;
   bool accumulate;
+  const T* bias = nullptr;  // One number per segment, added before the result is rounded.
 
   // Where the sums can go without passing through this epilogue, if anywhere.
   Matrix plain_target() const {
-    const bool plain = pooling == Pooling::kSum && fill == 0 && !std::signbit(fill) && !accumulate;
+    const bool plain =
+        pooling == Pooling::kSum && fill == 0 && !std::signbit(fill) && !accumulate && !bias;
     return plain ? out : Matrix{};
   }
 
   template <class Row>
   KERNEL_INLINE void operator()(const Segment& segment, const Row& row) const {
     const Divisor<Acc<T>> divisor(pooling, segment.length());
+    const Acc<T> added = bias ? Acc<T>(bias[segment.index]) : Acc<T>(-0.0);
     T* to = out.row<T>(segment.index);
     row.for_each([&]<class V>(int64_t c, const V& sum) {
-      store_or_add(out, to + c, segment.length() ? divisor.divide(sum) : splat<V::kLanes>(fill),
-                   accumulate);
+      const V value = segment.length() ? divisor.divide(sum) : splat<V::kLanes>(fill);
+      store_or_add(out, to + c, value + added, accumulate);
     });
   }
 };
@@ -92,7 +95,7 @@ inline void segment_sum_out(const Tensor& out, const Tensor& source, const Tenso
                             const OptionalTensor& indices, const OptionalTensor& order,
                             const OptionalTensor& weights, int64_t heads,
                             const OptionalTensor& winners, bool winners_by_segment, int64_t code,
-                            double fill, OutMode mode) {
+                            double fill, const OptionalTensor& bias, OutMode mode) {
   Call call(source);
   Gather gather = make_gather(call, source, offsets, indices, order, weights, heads, !mode);
   const bool accumulate = mode.value_or(false);
@@ -100,16 +103,18 @@ inline void segment_sum_out(const Tensor& out, const Tensor& source, const Tenso
   const Matrix result = per_segment_result(call, out, gather);
   const Pooling pooling = checked_pooling(code);
   const bool picks = pooling >= Pooling::kFirst;
-  require(pooling <= Pooling::kSqrt || (picks && !indices && !weights && !winners && !accumulate),
+  require(pooling <= Pooling::kSqrt ||
+              (picks && !indices && !weights && !winners && !bias && !accumulate),
           "reduction ", code, " does not go with these arguments");
   call.dispatch([&]<class T>() {
+    const T* added = bias ? call.array<T>("bias", *bias, {result.rows, 1}) : nullptr;
     if (picks) {
       call.for_rows<T>({result.rows, result.width},
                        PickRows<T>{gather.segments, result, gather.source,
                                    pooling == Pooling::kLast, Acc<T>(fill)});
     } else {
-      reduce_segments<T, Reduction::kSum>(call, gather,
-                                          StoreSums<T>{result, pooling, Acc<T>(fill), accumulate});
+      reduce_segments<T, Reduction::kSum>(
+          call, gather, StoreSums<T>{result, pooling, Acc<T>(fill), accumulate, added});
     }
   });
 }

@@ -11,13 +11,6 @@ struct Summary {
   V sum, largest;
 };
 
-struct Larger {
-  template <class V>
-  KERNEL_INLINE V operator()(const V& a, const V& b) const {
-    return map([](auto x, auto y) { return y > x ? y : x; }, a, b);
-  }
-};
-
 template <class T>
 struct SoftmaxForward {
   using A = Acc<T>;

@@ -7,16 +7,17 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from paddle_ops._autocast import to_match
-from paddle_ops._checks import check_floats, check_integers, check_shape
+from paddle_ops._autocast import to_low_precision
+from paddle_ops._checks import check_floats, check_integers, check_like, check_shape
 from paddle_ops.nn.parameters import optional_parameter
 from paddle_ops.nn.sequence import check_width
 from paddle_ops.segments.convert import compress, coordinates
 from paddle_ops.segments.layout import Segments
 from paddle_ops.sequence.batch import pack
-from paddle_ops.sparse.matmul import matmul
 from paddle_ops.sparse.matrix import SparseMatrix, require_sparse
 from paddle_ops.sparse.pattern import checked_order, compressed_pattern
+from paddle_ops.sparse.products import biased_spmm
+from paddle_ops.sparse.transpose import transposed
 
 _PATTERN_KEYS = ("indptr", "indices", "order", "shape")
 
@@ -79,9 +80,12 @@ class SparseLinear(torch.nn.Module):
 
     @property
     def weight(self) -> SparseMatrix:
-        order = self.order if self.order.shape[0] else None
-        return SparseMatrix(
-            Segments(self.indptr, self.indices, order, self.in_features), self.values
+        return SparseMatrix(self._pattern(), self.values)
+
+    def _pattern(self) -> Segments:
+        order = self.order
+        return Segments(
+            self.indptr, self.indices, order if order.shape[0] else None, self.in_features
         )
 
     def forward(self, x: Tensor) -> Tensor:
@@ -91,9 +95,9 @@ class SparseLinear(torch.nn.Module):
         check_floats("x", x)
         check_width(x, self.in_features)
         rows = x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), self.in_features)
-        out = matmul(rows, self.weight, trans_b=True)
-        if self.bias is not None:
-            out = out + to_match(self.bias, out)
+        rows, values, bias = to_low_precision(rows, self.values, self.bias)
+        check_like("x", rows, values)
+        out = transposed(biased_spmm(values, transposed(rows), bias, *self._pattern()))
         return out if x.dim() == 2 else out.view(*x.shape[:-1], self.out_features)
 
     def extra_repr(self) -> str:
@@ -131,6 +135,8 @@ class SparseLinear(torch.nn.Module):
     ) -> None:
         if any(prefix + key in state_dict for key in _PATTERN_KEYS):
             pattern = self._checked_pattern(state_dict, prefix)
+            # A graph that is still alive must not send the old pattern's gradient to new values.
+            torch.autograd.graph.increment_version(self.indptr)
             assigns = local_metadata.get("assign_to_params_buffers", False)
             self._set_pattern(
                 pattern, (state_dict[prefix + "values"] if assigns else self.values).device

@@ -15,7 +15,7 @@ from paddle_ops.optim.optimizer import (
     count_step,
     new_step_count,
 )
-from paddle_ops.rows.update import adagrad_out
+from paddle_ops.rows.update import adagrad_out, new_state
 
 
 class Adagrad(RowSparseOptimizer, torch.optim.Adagrad):
@@ -64,7 +64,7 @@ class Adagrad(RowSparseOptimizer, torch.optim.Adagrad):
         if group["rowwise"]:
             sums = param.new_full(param.shape[:1], start, dtype=dtype)
         else:
-            sums = torch.full_like(param, start, dtype=dtype)
+            sums = new_state(param, start, dtype)
         return {"step": new_step_count(), "sum": sums}
 
     def _buffer_shape(self, group: Group, param: Tensor) -> torch.Size:

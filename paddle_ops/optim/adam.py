@@ -15,7 +15,7 @@ from paddle_ops.optim.optimizer import (
     count_step,
     new_step_count,
 )
-from paddle_ops.rows.update import adam_out
+from paddle_ops.rows.update import adam_out, new_state
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -54,7 +54,7 @@ class Adam(RowSparseOptimizer, torch.optim.Adam):
     def _advance(self, group: Group, param: Tensor, state: State) -> Rule:
         if not state:
             dtype = accumulator_dtype(param.dtype)
-            moments = {name: torch.zeros_like(param, dtype=dtype) for name in _MOMENTS}
+            moments = {name: new_state(param, 0, dtype) for name in _MOMENTS}
             state.update(step=new_step_count(), **moments)
         beta1, beta2 = map(float, group["betas"])
         numbers = beta1, beta2, float(group["eps"]), count_step(state)

@@ -8,7 +8,7 @@ from torch.optim.optimizer import ParamsT
 
 from paddle_ops._checks import accumulator_dtype
 from paddle_ops.optim.optimizer import Group, RowSparseOptimizer, Rule, State
-from paddle_ops.rows.update import sgd_out
+from paddle_ops.rows.update import new_state, sgd_out
 
 
 class SGD(RowSparseOptimizer, torch.optim.SGD):
@@ -45,7 +45,7 @@ class SGD(RowSparseOptimizer, torch.optim.SGD):
     def _advance(self, group: Group, param: Tensor, state: State) -> Rule:
         momentum, dampening = float(group["momentum"]), float(group["dampening"])
         if momentum and state.get("momentum_buffer") is None:
-            state["momentum_buffer"] = torch.zeros_like(param, dtype=accumulator_dtype(param.dtype))
+            state["momentum_buffer"] = new_state(param, 0, accumulator_dtype(param.dtype))
             dampening = 0.0  # torch starts the buffer at the whole gradient.
         buffer = state["momentum_buffer"] if momentum else None
         arguments = buffer, momentum, dampening, bool(group["nesterov"])

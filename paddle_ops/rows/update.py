@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from paddle_ops._checks import FLOATS
 from paddle_ops._extension import declare_kernel
 from paddle_ops._function import Function, Saved
 from paddle_ops._operator import Operator, is_plain
@@ -31,10 +32,10 @@ adam_out = declare_kernel(
 _prefer_huge_pages = declare_kernel("prefer_huge_pages", "Tensor(a!) out")
 
 
-def new_state(table: Tensor, value: float, dtype: torch.dtype) -> Tensor:
+def new_state(table: Tensor, value: complex, dtype: torch.dtype) -> Tensor:
     """`full_like`, on huge pages where it can: they spare scattered updates most TLB misses."""
     state = torch.empty_like(table, dtype=dtype)
-    if state.is_cpu and is_plain(state) and state.is_contiguous():
+    if state.is_cpu and dtype in FLOATS and is_plain(state) and state.is_contiguous():
         _prefer_huge_pages(state.view(-1))
     return state.fill_(value)
 

@@ -52,7 +52,10 @@ class SegmentReduce(Function):
             1,
             winners,
             True,
-            pooling, fill, None,
+            pooling,
+            fill,
+            None,
+            None,
         )
 
     @staticmethod

@@ -3,8 +3,15 @@
 import torch
 from torch import Tensor
 
-from paddle_ops._autocast import to_low_precision
-from paddle_ops._checks import check_accumulate, check_device, check_floats, check_like, choose
+from paddle_ops._autocast import cast_all, to_low_precision
+from paddle_ops._checks import (
+    accumulator_dtype,
+    check_accumulate,
+    check_device,
+    check_floats,
+    check_like,
+    choose,
+)
 from paddle_ops._operator import refuse_derivatives
 from paddle_ops.segments.layout import Pooling, Segments, poolings
 from paddle_ops.sparse.matrix import SparseMatrix, as_sparse
@@ -20,33 +27,28 @@ def inner_size_error(left: int, right: int) -> ValueError:
     )
 
 
-def _write(out: Tensor, result: Tensor, accumulate: bool) -> Tensor:
-    check_like("out", out, result, result.shape)
-    return out.add_(result) if accumulate else out.copy_(result)
-
-
 def _dense_product(a: Tensor, b: Tensor, out: Tensor | None, accumulate: bool) -> Tensor:
     if a.shape[-1] != b.shape[0]:
         raise inner_size_error(a.shape[-1], b.shape[0])
     if out is None:
         return a @ b
     refuse_derivatives("out=", out, a, b)
-    if not accumulate or a.dim() + b.dim() < 4:
-        return _write(out, a @ b, accumulate)
-    check_like("out", out, a, (a.shape[0], b.shape[1]))
-    return out.copy_(torch.addmm(out, a, b))  # Through a copy, since out may be an operand.
+    check_like("out", out, a, (*a.shape[:-1], *b.shape[1:]))
+    # Through a copy, since out may be an operand.
+    if not accumulate:
+        return out.copy_(a @ b)
+    a, b = torch.atleast_2d(a), b if b.dim() == 2 else b[:, None]
+    return out.copy_(torch.addmm(out.reshape(a.shape[0], b.shape[1]), a, b).view(out.shape))
 
 
 def _check_values(values: Tensor, name: str, dense: Tensor) -> None:
     if values.dtype != dense.dtype:
         raise TypeError(
-            f"{name} has dtype {dense.dtype}, expected {values.dtype} like the sparse matrix's values"
+            f"{name} has dtype {dense.dtype}, "
+            f"expected {values.dtype} like the sparse matrix's values"
         )
-    if (
-        (values.dim() + dense.dim() > 3
-        and values.shape[1:] != dense.shape[1:-1])
-        or values.dim() > dense.dim()
-    ):
+    has_heads = values.dim() == 2
+    if has_heads != (dense.dim() == 3) or (has_heads and values.shape[1] != dense.shape[1]):
         raise ValueError(
             f"the head counts differ: values has shape {list(values.shape)} and {name} has "
             f"{list(dense.shape)}; expected [nnz] with [rows, N], or [nnz, H] with [rows, H, N]"
@@ -70,7 +72,10 @@ def _left_product(
     if pooling <= Pooling.MEAN:
         spmm.into(out, out.shape, accumulate, values, dense, None, True, pooling, False, *pattern)
         return out
-    return _write(out, reduce_products(values, dense, pooling, pattern), accumulate)
+    if not accumulate:
+        return out.copy_(reduce_products(values, dense, pooling, pattern))
+    values, dense = cast_all(accumulator_dtype(out.dtype), values, dense)  # To round only the sum.
+    return out.add_(reduce_products(values, dense, pooling, pattern))
 
 
 def matmul(

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from paddle_ops._checks import check_device, check_floats, check_shape
-from paddle_ops._containers import check_format, register_container, stored
+from paddle_ops._containers import check_format, is_loaded, register_container, stored
 from paddle_ops.rows.selected_rows import SelectedRows
 from paddle_ops.segments.convert import coordinates
 from paddle_ops.segments.layout import Segments
 from paddle_ops.sparse import interop
-from paddle_ops.sparse.pattern import compressed_pattern, coordinate_pattern
+from paddle_ops.sparse.pattern import checked_order, compressed_pattern, coordinate_pattern
 
 
 # Dynamo traces `@` on a frozen dataclass, but not on a plain class.
@@ -207,7 +207,11 @@ class SparseMatrix:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_format(state, "SparseMatrix")
-        object.__setattr__(self, "pattern", Segments(*(state[name] for name in Segments._fields)))
+        pattern = Segments(*(state[name] for name in Segments._fields))
+        # Kernels check ranges on every call, but only a permutation has them write every value.
+        if pattern.order is not None and is_loaded(pattern.order):
+            checked_order(pattern.order, pattern.nnz)
+        object.__setattr__(self, "pattern", pattern)
         object.__setattr__(self, "values", state["values"])
 
 

@@ -55,6 +55,6 @@ def checked_order(order: Tensor, count: int) -> Tensor:
     check_integers("order", order)
     check_shape("order", order, (count,))
     order = checked_indices(order, count, "order", True, False)
-    if not order.is_meta and order.unique().shape[0] != count:
+    if not order.is_meta and not torch.bincount(order, minlength=count).all():
         raise ValueError("order repeats an entry, expected a permutation")
     return order

@@ -6,13 +6,14 @@ a row for each of the pattern's rows if `by_row`, and for each of its columns ot
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch._C import _functorch
 from torch._subclasses.fake_tensor import is_fake
 
+from paddle_ops._autocast import cast_all
 from paddle_ops._checks import accumulator_dtype
 from paddle_ops._function import Function, Saved
 from paddle_ops._operator import Operator, is_plain, needs_derivative
@@ -21,7 +22,6 @@ from paddle_ops.segments.convert import by_rows, coordinates, row_lengths
 from paddle_ops.segments.group import group_rows
 from paddle_ops.segments.layout import SEGMENTS, Pooling, Segments
 from paddle_ops.segments.loop import segment_dot_out, segment_max_out, segment_sum_out
-
 
 _FUSED_ROW_BYTES = 256
 
@@ -85,7 +85,13 @@ def _product_gradients(
     pattern: Segments,
 ) -> tuple[Tensor | None, Tensor | None]:
     winners, by_row = mask
-    if needs[0] and needs[1] and winners is None and not sparse_grad and _fuses(values, dense, grad):
+    if (
+        needs[0]
+        and needs[1]
+        and winners is None
+        and not sparse_grad
+        and _fuses(values, dense, grad)
+    ):
         assert values is not None
         both = values.new_empty(values.shape), dense.new_empty(dense.shape)
         gather = _gather(values, grad, pattern.t())
@@ -111,7 +117,8 @@ class Spmm(Function):
     @staticmethod
     def allocate(values: Tensor | None, dense: Tensor, *rest: Any) -> Tensor:
         offsets, _, _, minor, transposed = rest[-5:]
-        return dense.new_empty((minor if transposed else offsets.shape[0] - 1, *dense.shape[1:]))
+        _, *sizes = dense.shape
+        return dense.new_empty(minor if transposed else offsets.shape[0] - 1, *sizes)
 
     @staticmethod
     def compute(
@@ -126,7 +133,7 @@ class Spmm(Function):
         accumulate: bool | None = None,
     ) -> None:
         segment_sum_out(
-            out, *_gather(values, dense, pattern), winners, by_row, pooling, 0.0, accumulate
+            out, *_gather(values, dense, pattern), winners, by_row, pooling, 0.0, None, accumulate
         )
 
     @staticmethod
@@ -138,14 +145,36 @@ class Spmm(Function):
                 saved.needs, values, dense, grad, (winners, by_row), sparse_grad, pattern
             )
         # Each entry's share could underflow in half precision, and would be rounded twice.
-        values, dense, grad = (
-            x if x is None else x.to(accumulator_dtype(dtype)) for x in (values, dense, grad)
-        )
+        values, dense, grad = cast_all(accumulator_dtype(dtype), values, dense, grad)
         shares = grad / row_lengths(*pattern).clamp(min=1).view(-1, *[1] * (grad.dim() - 1))
         wide = _product_gradients(
             saved.needs, values, dense, shares, (winners, by_row), sparse_grad, pattern
         )
-        return [x if x is None else x.to(dtype) for x in wide]
+        return cast_all(dtype, *wide)
+
+
+class BiasedSpmm(Function):
+    """`pattern @ dense + bias[:, None]`, rounded once."""
+
+    schema = f"biased_spmm(Tensor values, Tensor dense, Tensor? bias, {SEGMENTS}) -> Tensor"
+    linear_in = ((1,), (0, 2))
+    constants: ClassVar = {2: None}
+    allocate = staticmethod(Spmm.allocate)
+
+    @staticmethod
+    def compute(
+        out: Tensor, values: Tensor, dense: Tensor, bias: Tensor | None, *pattern: Any
+    ) -> None:
+        gather = _gather(values, dense, pattern)
+        segment_sum_out(out, *gather, None, True, Pooling.SUM, 0.0, optional_array(bias), None)
+
+    @staticmethod
+    def gradients(saved: Saved, grad: Tensor) -> Sequence[Tensor | None]:
+        values, dense, _, *pattern = saved.args
+        both = _product_gradients(
+            saved.needs, values, dense, grad, (None, True), False, Segments(*pattern)
+        )
+        return *both, grad.sum(1) if saved.needs[2] else None
 
 
 class SpmmExtreme(Function):
@@ -202,7 +231,8 @@ class Sddmm(Function):
         indices: Tensor,
         *_: Any,
     ) -> Tensor:
-        return a.new_empty((indices.shape[0], *a.shape[1:-1]))
+        _, *heads, _ = a.shape
+        return a.new_empty(indices.shape[0], *heads)
 
     @staticmethod
     def compute(
@@ -238,9 +268,10 @@ class Sddmm(Function):
 
 
 spmm = Operator(Spmm)
+biased_spmm = Operator(BiasedSpmm)
 spmm_extreme = Operator(SpmmExtreme)
 sddmm = Operator(Sddmm)
-for _operator in (spmm, spmm_extreme, sddmm):
+for _operator in (spmm, biased_spmm, spmm_extreme, sddmm):
     _operator.counts_flops(lambda _, dense, *rest: 2 * rest[-4][0] * math.prod(dense[1:]))
 
 

@@ -40,6 +40,7 @@ def kernel_calls():
         "sgd_out": [[*step, state, 0.9, 0.1, True]],
         "adagrad_out": [[*step, state, 1e-8, False], [*step, state[:, 0], 1e-8, True]],
         "adam_out": [[*step, state, state, 0.9, 0.99, 1e-8, 3.0, True]],
+        "prefer_huge_pages": [[s["values"]]],
         "segment_dot_out": [[*both, None, True, False]],
     }
     return {name: recorded_calls().get(name, []) + more.get(name, []) for name in KERNELS}

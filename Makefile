@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 SOURCES := setup.py pyproject.toml $(wildcard csrc/*.cpp csrc/*/*)
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: build demo test lint benchmark sanitize dist-check gpu-check clean
+.PHONY: build demo test lint benchmark sanitize dist-check gpu-check ptx-report clean
 
 build: $(VENV)/built
 
@@ -49,6 +49,9 @@ dist-check: build
 
 gpu-check: build
 	$(BIN)/python tools/gpu_check.py $(ARGS)
+
+ptx-report: build
+	$(BIN)/python tools/ptx_report.py $(ARGS)
 
 clean:
 	rm -rf build dist *.egg-info paddle_ops/*.so $(VENV)/built

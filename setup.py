@@ -1,6 +1,7 @@
 """Builds one CPU library per instruction set, a CUDA library if nvcc is there, and a build report.
 
 PADDLE_OPS_CUDA=1 insists on the CUDA library, and PADDLE_OPS_CUDA=0 leaves it out.
+PADDLE_OPS_SANITIZE=1 is for `make sanitize`.
 """
 
 import os
@@ -25,6 +26,7 @@ AVX512_FLAGS = [*AVX2_FLAGS, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512v
 INSTRUCTION_SETS: dict[str, list[str]] = {"baseline": []}
 if platform.machine() == "x86_64":
     INSTRUCTION_SETS |= {"avx2": AVX2_FLAGS, "avx512": AVX512_FLAGS}
+SANITIZER_FLAGS = ["-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 DEFAULT_ARCHITECTURES = "7.5 8.0 9.0+PTX"
 
 
@@ -55,7 +57,12 @@ def kernel_library(name: str, sources: str, flags: dict[str, list[str]]) -> Exte
 
 
 def cpu_library(name: str, flags: list[str]) -> Extension:
-    return kernel_library(f"_cpu_{name}", "cpu/*.cpp", {"cxx": COMMON_FLAGS + HOST_FLAGS + flags})
+    checks = SANITIZER_FLAGS if os.environ.get("PADDLE_OPS_SANITIZE") == "1" else []
+    library = kernel_library(
+        f"_cpu_{name}", "cpu/*.cpp", {"cxx": COMMON_FLAGS + HOST_FLAGS + flags + checks}
+    )
+    library.extra_link_args += checks
+    return library
 
 
 def cuda_library(home: str) -> Extension:

@@ -16,7 +16,8 @@ from torch.utils.cpp_extension import COMMON_NVCC_FLAGS, include_paths
 FLAGS = ["-std=c++20", "-O3", "-DUSE_CUDA", "-DTORCH_TARGET_VERSION=0x020a000000000000", "-Icsrc"]
 WIDE_LOAD = re.compile(r"ld\.global[\w.:]*\.(v4\.[ubf]32|v2\.[ubf]64)")
 USAGE = re.compile(
-    r"Compiling entry function '(\w+)'.*?(\d+) bytes stack frame, (\d+) bytes spill stores.*?Used (\d+) registers",
+    r"Compiling entry function '(\w+)'.*?(\d+) bytes stack frame, "
+    r"(\d+) bytes spill stores.*?Used (\d+) registers",
     re.S,
 )
 
@@ -74,7 +75,8 @@ def main() -> None:
         registers, stack, spilled, packed, _ = zip(*variants)
         wide = sum(variant[3] and variant[4] for variant in variants)
         print(
-            f"{group:84}{min(registers):4}-{max(registers):<4}{max(stack):6}{max(spilled):7}  {wide} of {sum(packed)}"
+            f"{group:84}{min(registers):4}-{max(registers):<4}"
+            f"{max(stack):6}{max(spilled):7}  {wide} of {sum(packed)}"
         )
     sys.exit(
         "".join(["These kernels spill or lack 16-byte loads:\n", *failures]) if failures else 0

@@ -1,4 +1,4 @@
-"""Trains a small model with an installed paddle_ops. The argument is the expected build: cpu or cuda."""
+"""Trains a small model with an installed paddle_ops. Pass the expected build: cpu or cuda."""
 
 import sys
 from pathlib import Path

@@ -60,7 +60,8 @@ class ContextProjection(torch.nn.Module):
 
     def extra_repr(self) -> str:
         return (
-            f"{self.dim}, context_length={self.context_length}, context_start={self.context_start}, "
+            f"{self.dim}, context_length={self.context_length}, "
+            f"context_start={self.context_start}, "
             f"trainable_padding={self.padding_weight is not None}"
         )
 
@@ -98,7 +99,10 @@ class AddPositionEncoding(torch.nn.Module):
         )
 
     def extra_repr(self) -> str:
-        return f"alpha={self.alpha}, beta={self.beta}, base={self.base}, interleaved={self.interleaved}"
+        return (
+            f"alpha={self.alpha}, beta={self.beta}, base={self.base}, "
+            f"interleaved={self.interleaved}"
+        )
 
 
 class SequencePool(torch.nn.Module):

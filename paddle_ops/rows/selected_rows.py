@@ -148,7 +148,7 @@ class SelectedRows:
     @overload
     def __add__(self, other: Tensor) -> Tensor: ...
     def __add__(self, other: "SelectedRows | Tensor") -> "SelectedRows | Tensor":
-        """Concatenates with another SelectedRows, keeping repeats, or adds to a copy of a tensor."""
+        """Concatenates two SelectedRows, keeping repeats, or adds to a copy of a tensor."""
         if isinstance(other, Tensor):
             check_like("the dense operand", other, self.values, self.shape)
             return add_rows(self.values, other, self.rows.long(), self.height, 1.0)

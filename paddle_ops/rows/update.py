@@ -47,7 +47,7 @@ def _has_own_rows(x: Tensor) -> bool:
 def update_table(
     kernel: Callable[..., None], table: Tensor, values: Tensor, groups: Groups, *options: Any
 ) -> None:
-    """Runs one of the kernels above. The tensors among `options` are state, updated like `table`."""
+    """Runs one of the kernels above. Tensors among `options` are state, updated like `table`."""
     values = row_major(values.clone() if shares_memory(table, values) else values)
     targets = [table, *options]
     copies = [

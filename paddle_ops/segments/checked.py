@@ -61,7 +61,7 @@ def check_offsets_form(offsets: Tensor, name: str = "offsets") -> None:
 
 
 def offsets_for_kernels(offsets: Tensor, entries: int, device: torch.device) -> Tensor:
-    """Contiguous int64 offsets on `device`. Kernels check their values, unless that is done here."""
+    """Contiguous int64 offsets on `device`. Kernels check their values, unless this does."""
     check_offsets_form(offsets)
     if offsets.device == device:
         return (offsets if offsets.dtype == torch.int64 else offsets.long()).contiguous()

@@ -62,7 +62,10 @@ class SequenceConv(Function):
 
 
 class WeightGradient(Function):
-    schema = f"sequence_conv_backward_weight(Tensor x, Tensor? padding, Tensor grad_out, {WINDOW}) -> Tensor"
+    schema = (
+        "sequence_conv_backward_weight(Tensor x, Tensor? padding, Tensor grad_out, "
+        f"{WINDOW}) -> Tensor"
+    )
     linear_in = ((0, 1), (2,))
     compute = staticmethod(conv_routes.weight_gradient)
 
@@ -122,7 +125,8 @@ def sequence_conv(
     length = int(weight.shape[0] // width) if width else 1
     if length == 0 or weight.shape[0] != length * width:
         raise ValueError(
-            f"weight has shape {list(weight.shape)}, expected [L * {width}, M] for x of width {width}"
+            f"weight has shape {list(weight.shape)}, "
+            f"expected [L * {width}, M] for x of width {width}"
         )
     if bias is not None:
         check_like("bias", bias, rows, weight.shape[1:])

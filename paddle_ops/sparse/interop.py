@@ -38,7 +38,8 @@ def parts_of_torch(tensor: Tensor) -> tuple[Segments, Tensor]:
         raise TypeError(f"expected a torch sparse tensor of layout CSR, CSC or COO, got {got}")
     if tensor.sparse_dim() != 2 or tensor.dim() - tensor.dense_dim() != 2:
         raise ValueError(
-            f"the sparse tensor has shape {list(tensor.shape)}, expected two sparse dimensions and no batch"
+            f"the sparse tensor has shape {list(tensor.shape)}, "
+            "expected two sparse dimensions and no batch"
         )
     if tensor.requires_grad and torch.is_grad_enabled():
         raise ValueError(
@@ -73,7 +74,7 @@ def parts_of_scipy(matrix: Any) -> tuple[Segments, Tensor]:
 def torch_from_cells(
     cells: Tensor, values: Tensor, shape: tuple[int, int], by_columns: bool
 ) -> Tensor:
-    """`cells` are sorted, distinct positions in the matrix, flattened along its stored direction."""
+    """`cells` are sorted, distinct positions in the matrix, flattened as it is stored."""
     major, minor = shape[::-1] if by_columns else shape
     return torch.sparse_compressed_tensor(
         _indptr(cells // max(minor, 1), major),

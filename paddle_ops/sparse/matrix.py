@@ -200,7 +200,10 @@ class SparseMatrix:
 
     def __repr__(self) -> str:
         values = "None" if self.values is None else f"{self.dtype}{list(self.values.shape)}"
-        return f"SparseMatrix(shape={self.shape}, nnz={self.nnz}, values={values}, device={self.device})"
+        return (
+            f"SparseMatrix(shape={self.shape}, nnz={self.nnz}, values={values}, "
+            f"device={self.device})"
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return stored(values=self.values, **self.pattern._asdict())

@@ -40,7 +40,7 @@ def _is_batched(x: Tensor) -> bool:
 def _row_sparse_gradient(
     values: Tensor | None, grad: Tensor, winners: Tensor | None, pattern: Segments
 ) -> Tensor:
-    """`pattern.T @ grad` as a sparse tensor, one row per distinct column and never one per entry."""
+    """`pattern.T @ grad` as a sparse tensor, with a row per distinct column, never per entry."""
     if grad.is_meta or is_fake(grad) or _is_batched(grad):
         raise NotImplementedError(
             "the size of a sparse gradient depends on the data, so it cannot be batched, traced or "
@@ -278,7 +278,7 @@ for _operator in (spmm, biased_spmm, spmm_extreme, sddmm):
 def reduce_products(
     values: Tensor | None, dense: Tensor, pooling: int, pattern: Segments, sparse_grad: bool = False
 ) -> Tensor:
-    """Pools `values[e] * dense[column e]` over each row. `sparse_grad` is for the gradient of dense."""
+    """Pools `values[e] * dense[column e]` over each row. `sparse_grad` is for dense's gradient."""
     if pooling <= Pooling.MEAN:
         return spmm(values, dense, None, True, pooling, sparse_grad, *pattern)
     return spmm_extreme(values, dense, pooling == Pooling.MIN, sparse_grad, *pattern)[0]

@@ -23,7 +23,7 @@ def check_format(state: dict[str, Any], what: str) -> None:
 
 
 def is_loaded(tensor: torch.Tensor) -> bool:
-    """torch.load's format from before 1.6 fills tensors only after unpickling has ended."""
+    """False for torch's format from before 1.6, which may fill tensors only after unpickling."""
     return not getattr(tensor.untyped_storage(), "_torch_load_uninitialized", False)
 
 

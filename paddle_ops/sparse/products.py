@@ -229,7 +229,7 @@ class Sddmm(Function):
         by_row: bool,
         offsets: Tensor,
         indices: Tensor,
-        *_: Any,
+        *rest: Any,
     ) -> Tensor:
         _, *heads, _ = a.shape
         return a.new_empty(indices.shape[0], *heads)

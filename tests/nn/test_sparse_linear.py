@@ -45,6 +45,12 @@ def test_it_is_a_linear_layer_whose_values_keep_their_order(form, batch, device)
     )
 
 
+def test_the_bias_is_added_before_rounding(device):
+    layer = nn.SparseLinear(SparseMatrix.from_dense(torch.ones(1, 2))).to(device, torch.bfloat16)
+    layer.bias.data.fill_(-256)
+    assert layer(layer.bias.new_tensor([256, 1])).item() == 1
+
+
 def test_jagged_input():
     layer, x = (
         random_layer(9),

@@ -72,8 +72,9 @@ def test_an_earlier_file_loads(name, weights_only):
 @pytest.mark.parametrize("key", ["csr", "csc_pattern", "coo", "rows"])
 def test_round_trips(key, tmp_path):
     original = containers()[key]
-    torch.save(original, tmp_path / "saved.pt")
-    assert_same(torch.load(tmp_path / "saved.pt", weights_only=True), original)
+    for zipped in (True, False):
+        torch.save(original, tmp_path / "saved.pt", _use_new_zipfile_serialization=zipped)
+        assert_same(torch.load(tmp_path / "saved.pt", weights_only=True), original)
     assert_same(pickle.loads(pickle.dumps(original)), original)
     assert_same(copy.deepcopy(original), original)
 
@@ -85,3 +86,11 @@ def test_a_later_format_is_refused(key, monkeypatch):
     monkeypatch.setattr(type(original), "__getstate__", lambda self: later)
     with pytest.raises(ValueError, match=r"format 99, .* upgrade paddle_ops"):
         pickle.loads(pickle.dumps(original))
+
+
+def test_an_order_that_repeats_an_entry_is_refused(tmp_path):
+    tampered = containers()["coo"]
+    tampered.pattern.order[0] = tampered.pattern.order[1]
+    torch.save(tampered, tmp_path / "saved.pt")
+    with pytest.raises(ValueError, match="expected a permutation"):
+        torch.load(tmp_path / "saved.pt")

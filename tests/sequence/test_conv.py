@@ -86,11 +86,11 @@ def test_empty_shapes(device):
 
 @pytest.mark.wiring
 def test_the_projection_is_never_held():
-    x, weight, bias, padding = inputs = exact(500, 8), exact(56, 8), exact(8), exact(6, 8)
+    x, weight, bias, padding = inputs = exact(5000, 8), exact(56, 8), exact(8), exact(6, 8)
     saved = []
 
     def convolve(x, weight, bias, padding):
-        return sequence_conv(x, offsets_of([200, 300]), weight, bias, padding_weight=padding)
+        return sequence_conv(x, offsets_of([2000, 3000]), weight, bias, padding_weight=padding)
 
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         largest = largest_allocation(lambda: with_gradients(convolve, inputs, torch.ones_like))

@@ -31,6 +31,15 @@ def test_every_dtype_matches_the_reference(name, device):
             assert_matches(*case.on(offsets_of(lengths, device)), *inputs, compare=case.compare)
 
 
+@pytest.mark.skipif(EMULATED, reason="only the CPU streams its stores")
+@pytest.mark.parametrize("name", [name for name in CASES if name != "softmax"])
+def test_results_large_enough_to_be_streamed(name, device):
+    case, lengths = CASES[name], [300] * 28 + SHORT
+    for dtype, width in ((torch.float32, 128), (torch.bfloat16, 256)):
+        inputs = case.inputs(sum(lengths), width, dtype=dtype, device=device)
+        assert_matches(*case.on(offsets_of(lengths, device)), *inputs, compare=case.compare)
+
+
 @every_operator
 def test_any_strides_and_alignment(name, device):
     case, offsets = CASES[name], offsets_of(SHORT, device)

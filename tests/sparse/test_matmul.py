@@ -105,6 +105,26 @@ def test_long_rows_and_columns(reduce, dtype, device):
     assert_multiplies(graph, None, draw(11, 8), reduce)
 
 
+@pytest.mark.skipif(EMULATED, reason="only the CPU copies slabs of columns")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("reduce", ["sum", "mean", "max"])
+def test_wide_operands_that_are_read_many_times(reduce, dtype, device):
+    size, draw = 1600, partial(exact, dtype=dtype, device=device)
+    graph = graph_of(*torch.randint(size, (2, 17 * size)), (size, size), "coo", device)
+    for width in (50, 300):
+        assert_multiplies(graph, draw(graph.nnz), draw(size, width), reduce)
+
+
+@pytest.mark.skipif(EMULATED, reason="only the CPU streams its stores")
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_results_large_enough_to_be_streamed(dtype, device):
+    size, draw = 2**14, partial(exact, dtype=dtype, device=device)
+    rows, cols = (torch.rand(2, 20_000) ** 4 * size).long()
+    graph = graph_of(rows, cols, (size, size), "coo", device)
+    for reduce in ("sum", "max"):
+        assert_multiplies(graph, draw(graph.nnz), draw(size, 160), reduce)
+
+
 @pytest.mark.parametrize("reduce", REDUCTIONS)
 def test_each_gradient_alone(reduce, device):
     graph = hub_graph("coo", device)

@@ -74,6 +74,18 @@ def test_vectors_heads_and_extremes(device):
     assert_near(out, a.cpu() + reference.spmm(rows, cols, values, 5, b, "mean"))
 
 
+def test_accumulating_in_half_precision_rounds_once(device):
+    def half(x):
+        return torch.tensor(x, dtype=torch.bfloat16, device=device)
+
+    # 17 * 17 = 289 needs nine bits, and bfloat16 has eight.
+    dense, vector = half([[17.0]]), half([17.0])
+    for a, reduce in [(dense, "sum"), *product([dense.to_sparse()], ["sum", "mean", "max", "min"])]:
+        for b in (vector, dense):
+            out = torch.full_like(b, -288)
+            assert matmul(a, b, reduce=reduce, out=out, accumulate=True).item() == 1
+
+
 @pytest.mark.parametrize("accumulate", [False, True])
 def test_out_may_be_an_operand(accumulate, device):
     pattern = graph_of(*torch.randint(4, (2, 16)), (4, 4), "coo", device).pattern

@@ -24,6 +24,9 @@ _thread_keys = torch._C._dispatch_tls_local_include_set
 _is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
+# Inductor's own CUDA graphs allow no kept transposes or tables in their memory pool, and no syncs.
+_TAGS = [torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe]
+
 OPERATORS: dict[str, "Operator"] = {}
 
 
@@ -32,7 +35,9 @@ def is_plain(*tensors: Tensor | None) -> bool:
     if is_compiling() or _thread_keys().raw_repr() & _UNUSUAL_KEYS:
         return False
     for x in tensors:
-        if x is not None and (type(x) not in _PLAIN_TYPES or x.is_meta or _is_wrapped(x)):
+        if x is not None and (
+            type(x) not in _PLAIN_TYPES or x.is_meta or _is_wrapped(x) or x._is_zerotensor()
+        ):
             return False
     return True
 
@@ -65,7 +70,7 @@ class Operator:
 
     def __init__(self, function: type[Function]) -> None:
         name = function.schema.partition("(")[0]
-        LIBRARY.define(function.schema, tags=[torch.Tag.pt2_compliant_tag])
+        LIBRARY.define(function.schema, tags=_TAGS)
         self.function = function
         self.op = getattr(torch.ops.paddle_ops, name).default
         arguments = enumerate(self.op._schema.arguments)
@@ -99,7 +104,9 @@ class Operator:
         if not is_plain(out, *tensors):
             result = self.op(*args).reshape(out.shape)
             out.copy_(out + result if accumulate else result)
-        elif out.is_contiguous() and not any(shares_memory(out, x) for x in tensors):
+        elif out.is_contiguous() and not (
+            out.is_neg() or any(shares_memory(out, x) for x in tensors)
+        ):
             self.function.compute(out.view(shape), *args, accumulate=accumulate)
             torch.autograd.graph.increment_version(out)
         else:

@@ -156,6 +156,7 @@ class TableSync:
     >>> sync.average_gradients()
     >>> model[0].weight.grad.indices()
     tensor([[2, 7]])
+    >>> del parallel  # torch can deadlock if this outlives its process group.
     >>> dist.destroy_process_group()
     """
 

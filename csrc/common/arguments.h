@@ -63,7 +63,7 @@ class Arguments {
   }
 
   Matrix output(const char* name, const Tensor& tensor, Shape shape = {}) {
-    return note_alignment(claim(name, tensor, shape, /*written=*/true));
+    return note_alignment(claim(name, tensor, shape, Use::kOutput));
   }
 
   // A dense array that is read one element at a time, so its alignment does not matter.
@@ -74,19 +74,20 @@ class Arguments {
 
   template <class T>
   T* output_array(const char* name, const Tensor& tensor, Shape shape) {
-    return static_cast<T*>(dense(name, claim(name, tensor, shape, /*written=*/true)).data);
+    return static_cast<T*>(dense(name, claim(name, tensor, shape, Use::kOutput)).data);
   }
 
   // Integers that steer memory accesses; their values are not checked here.
   template <class Index>
   const Index* index_array(const char* name, const Tensor& tensor, int64_t count = kAny) {
     const Shape shape = index_shape<Index>(count);
-    return static_cast<const Index*>(dense(name, claim(name, tensor, shape, false)).data);
+    return static_cast<const Index*>(dense(name, claim(name, tensor, shape, Use::kIndices)).data);
   }
 
   template <class Index>
   Index* index_output(const char* name, const Tensor& tensor, int64_t count) {
-    return output_array<Index>(name, tensor, index_shape<Index>(count));
+    const Shape shape = index_shape<Index>(count);
+    return static_cast<Index*>(dense(name, claim(name, tensor, shape, Use::kIndexOutput)).data);
   }
 
   Matrix input(const char* name, const OptionalTensor& tensor, Shape shape) {
@@ -102,18 +103,21 @@ class Arguments {
 
   // Uninitialised memory until the call ends. On CUDA, torch reuses it only in stream order.
   template <class T>
-  T* scratch(int64_t count) {
-    if (count == 0) return nullptr;
+  T* scratch(int64_t rows, int64_t width = 1) {
+    if (rows == 0 || width == 0) return nullptr;
+    // torch refuses sizes whose product overflows.
     scratch_.push_back(
-        torch::stable::new_empty(lead_, {count * int64_t(sizeof(T))}, ScalarType::Byte));
+        torch::stable::new_empty(lead_, {rows, width, int64_t(sizeof(T))}, ScalarType::Byte));
     return static_cast<T*>(scratch_.back().data_ptr());
   }
 
  private:
+  enum class Use { kIndices, kOutput, kIndexOutput };
+
   struct Claim {
     const char* name;
     uintptr_t begin, end;
-    bool written;
+    Use use;
   };
 
   template <class Index>
@@ -152,17 +156,19 @@ class Arguments {
   }
 
   // An output that overlapped an index array could change indices after they were checked.
-  Matrix claim(const char* name, const Tensor& tensor, Shape shape, bool written) {
+  // That includes the indices that a kernel writes and then reads back.
+  Matrix claim(const char* name, const Tensor& tensor, Shape shape, Use use) {
     const Matrix matrix = view(name, tensor, shape);
     if (!matrix) return matrix;
     const auto begin = reinterpret_cast<uintptr_t>(matrix.data);
     const auto bytes = ((matrix.rows - 1) * matrix.stride + matrix.width) * tensor.element_size();
     for (size_t i = 0; i < claim_count_; ++i) {
       const Claim& other = claims_[i];
-      require(written == other.written || begin >= other.end || other.begin >= begin + bytes, name,
-              " overlaps ", other.name);
+      const bool may_overlap = use == other.use && use != Use::kIndexOutput;
+      require(may_overlap || begin >= other.end || other.begin >= begin + bytes, name, " overlaps ",
+              other.name);
     }
-    claims_.at(claim_count_++) = {name, begin, begin + bytes, written};
+    claims_.at(claim_count_++) = {name, begin, begin + bytes, use};
     return matrix;
   }
 

@@ -9,12 +9,19 @@
 
 namespace paddle_ops {
 
-// When bad indices are reported. The CPU always raises at once; on CUDA that takes a host sync,
-// so most operators leave it to an assertion in the kernel.
-// kOnUse is for a result that nobody sees if the call raises, and a loop that checks as it goes.
+// When bad indices are reported. kAtOnce raises before any work, which on CUDA takes a host sync.
+// kInKernel asserts on CUDA instead. kOnUse also lets the CPU check as it goes, for a result that
+// nobody sees if the call raises.
 enum class Report { kInKernel, kAtOnce, kOnUse };
 
 enum class Slack { kRefused, kAllowed };
+
+// CUDA kernels assert their offsets, but a call without entries may launch no other.
+struct OnlyCheck {
+  Segments segments;
+
+  KERNEL_INLINE void operator()(int64_t, int64_t) const {}
+};
 
 class Call : public Device {
  public:
@@ -32,7 +39,11 @@ class Call : public Device {
     Segments segments{data, offsets.size(0) - 1, entries, slack == Slack::kAllowed, entries};
     require(segments.count > 0 || entries == 0 || segments.allows_slack, name,
             " has one entry, expected it to start at 0 and end at ", entries);
-    if (!kOnGpu || report == Report::kAtOnce) validate(name, segments);
+    if (!kOnGpu || report == Report::kAtOnce) {
+      validate(name, segments);
+    } else if (entries == 0) {
+      for_items(1, OnlyCheck{segments});
+    }
     return segments;
   }
 

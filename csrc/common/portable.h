@@ -16,7 +16,7 @@
 #define KERNEL_INLINE __device__ __forceinline__
 #define SHARED_INLINE __host__ __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
-// The CPU validates indices before a kernel starts. CUDA does it on use, to avoid a host sync.
+// The CPU raises on bad indices. CUDA asserts as it uses them, to avoid a host sync.
 #define DEVICE_ASSERT(condition) assert(condition)
 #else
 #define KERNEL_INLINE inline __attribute__((always_inline))

@@ -30,9 +30,9 @@ class Device : public Arguments {
   using Arguments::Arguments;
 
   template <class T>
-  T* scratch(int64_t count) {
-    T* memory = Arguments::scratch<T>(count);
-    prepare_to_fill(memory, count * sizeof(T));
+  T* scratch(int64_t rows, int64_t width = 1) {
+    T* memory = Arguments::scratch<T>(rows, width);
+    prepare_to_fill(memory, rows * width * sizeof(T));
     return memory;
   }
 

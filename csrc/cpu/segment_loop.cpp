@@ -148,9 +148,9 @@ class Loop {
     Block block{};
     const int64_t stride = ceil_div(width_, 4) * 4;
     if (rows == 0 || reduction_ == Reduction::kNone) return block;
-    block.values = {call_.scratch<A>(rows * stride), rows, width_, stride};
+    block.values = {call_.scratch<A>(rows, stride), rows, width_, stride};
     if (reduction_ == Reduction::kMax) {
-      block.entries = {call_.scratch<int32_t>(rows * stride), rows, width_, stride};
+      block.entries = {call_.scratch<int32_t>(rows, stride), rows, width_, stride};
     }
     return block;
   }
@@ -327,7 +327,7 @@ void run_segment_loop(Call& call, const Gather& gather, Reduction reduction, con
 
   Gather packed = gather;
   const int64_t stride = ceil_div(slab * sizeof(T), 64) * 64 / sizeof(T);
-  packed.source = {call.scratch<T>(source.rows * stride), source.rows, slab, stride};
+  packed.source = {call.scratch<T>(source.rows, stride), source.rows, slab, stride};
   for (int64_t column = 0; column < source.width; column += slab) {
     packed.source.width = lesser(slab, source.width - column);
     parallel_ranges(source.rows, slab, [&](int64_t begin, int64_t end) {

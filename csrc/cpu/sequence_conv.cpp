@@ -64,7 +64,7 @@ template <class A, int N>
 void convolve(Call& call, const Convolution& conv, const Matrix& weight, const Matrix& bias,
               const Matrix& out) {
   const int64_t depth = conv.x.width, panels = ceil_div(out.width, N);
-  A* packed = call.scratch<A>(panels * weight.rows * N);
+  A* packed = call.scratch<A>(weight.rows, panels * N);
   parallel_ranges(weight.rows, out.width, [&](int64_t begin, int64_t end) {
     for (int64_t k = begin; k < end; ++k) {
       for (int64_t p = 0; p < panels; ++p) {
@@ -77,7 +77,7 @@ void convolve(Call& call, const Convolution& conv, const Matrix& weight, const M
   const int64_t items = ceil_div(out.rows, kBlockRows) * panels;
   const Schedule schedule(items, double(out.rows) * weight.rows * out.width / 8);
   constexpr int64_t kBufferSize = (kBlockRows + 1) * N;  // The spare row absorbs a short last tile.
-  A* buffers = call.scratch<A>(schedule.workers * kBufferSize);
+  A* buffers = call.scratch<A>(schedule.workers, kBufferSize);
   schedule.run([&](int64_t task, int64_t worker) {
     A* buffer = buffers + worker * kBufferSize;
     int64_t rows[kBlockRows + kRows];
@@ -129,11 +129,11 @@ void convolve_backward_weight(Call& call, const Convolution& conv, const Matrix&
       std::clamp<int64_t>(grad.rows / kFewestGroupRows, 1, ceil_div(kEnoughItems, parts));
   const int64_t group_rows = ceil_div(grad.rows, groups), part_size = (depth + 1) * N,
                 items = groups * parts;
-  A* partials = call.scratch<A>(items * part_size);
+  A* partials = call.scratch<A>(items, part_size);
 
   Schedule schedule(items, double(grad.rows) * out.rows * out.width / 8);
   schedule.tasks = items;
-  A* buffers = call.scratch<A>(schedule.workers * kDepth * N);
+  A* buffers = call.scratch<A>(schedule.workers, kDepth * N);
   schedule.run([&](int64_t item, int64_t worker) {
     A *panel = buffers + worker * kDepth * N, *partial = partials + item * part_size;
     const int64_t tap = item % parts / panels, p = item % panels, first = item / parts * group_rows;

@@ -18,7 +18,7 @@ void counting_sort(Call& call, int64_t count, int64_t buckets, int64_t* starts, 
   Schedule slices(1 + count / buckets, 4.0 * count);
   slices.tasks = slices.workers;
   const int64_t stride = ceil_div(buckets, 16) * 16;
-  int32_t* counters = call.scratch<int32_t>(slices.tasks * stride);
+  int32_t* counters = call.scratch<int32_t>(slices.tasks, stride);
   const auto for_slices = [&](auto f) {
     slices.run([&](int64_t task, int64_t) {
       const auto local = f;

@@ -152,8 +152,8 @@ void launch_segment_loop(Call& call, const Gather& gather, const Epilogue& epilo
   const int64_t slots = gather.segments.slots(), width = gather.source.width;
   const AnyReducer reducer{
       gather,
-      {call.scratch<Acc<T>>(slots * width), slots, width, width},
-      {call.scratch<int32_t>(AnyReducer::kIsMax ? slots * width : 0), slots, width, width}};
+      {call.scratch<Acc<T>>(slots, width), slots, width, width},
+      {call.scratch<int32_t>(AnyReducer::kIsMax ? slots : 0, width), slots, width, width}};
   for_chunks<T, Chunks::kLater>(call, gather.segments, width, gather.head_width(), reducer);
   for_chunks<T, Chunks::kFirst>(call, gather.segments, width, gather.head_width(),
                                 FinishSegment<AnyReducer, Epilogue>{reducer, epilogue});

@@ -12,7 +12,7 @@ inline constexpr int kWarp = 32, kBlock = 256;
 struct TeamShape {
   int column_bits = 0, entry_bits = 0;
 
-  // Depends on the width alone, so a row's rounding does not depend on the rest of the batch.
+  // Depends on the row's packs alone, so its rounding does not depend on the rest of the batch.
   static TeamShape covering(int64_t packs, int fewest_lanes = 1, int most_lanes = kWarp) {
     TeamShape shape;
     while (shape.lanes() < lesser<int64_t>(packs, most_lanes)) ++shape.column_bits;

@@ -50,7 +50,7 @@ void sum_over_batch(Call& call, const Terms& terms, int64_t batch, int64_t group
   constexpr int64_t kFanIn = 32;
   const auto level = [&]<class Level>(const Level& level_terms, int64_t count, int64_t size) {
     const int64_t items = ceil_div(count, size) * out.rows;
-    const Matrix partials{call.scratch<A>(items * out.width), items, out.width, out.width};
+    const Matrix partials{call.scratch<A>(items, out.width), items, out.width, out.width};
     call.for_rows<T>({items, out.width, size},
                      SumGroups<A, Level>{level_terms, partials, out.rows, count, size, false});
     return PartialSums<A>{partials, out.rows};

@@ -121,7 +121,7 @@ void run_softmax(Call& call, const SpanWork& work, const Direction& direction) {
   if (work.width == 0) return;
   const auto slots = [&] {
     const int64_t rows = 2 * work.segments.slots();
-    return SummarySlots<A>{{call.scratch<A>(rows * work.width), rows, work.width, work.width}};
+    return SummarySlots<A>{{call.scratch<A>(rows, work.width), rows, work.width, work.width}};
   };
   const SummarySlots<A> parts = slots(), totals = slots();
   const auto run = [&]<Phase kPhase>() {

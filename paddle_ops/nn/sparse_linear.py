@@ -14,7 +14,7 @@ from paddle_ops.nn.sequence import check_width
 from paddle_ops.segments.convert import compress, coordinates
 from paddle_ops.segments.layout import Segments
 from paddle_ops.sequence.batch import pack
-from paddle_ops.sparse.matrix import SparseMatrix, require_sparse
+from paddle_ops.sparse.matrix import SparseMatrix, require_sparse, values_or_ones
 from paddle_ops.sparse.pattern import checked_order, compressed_pattern
 from paddle_ops.sparse.products import biased_spmm
 from paddle_ops.sparse.transpose import transposed
@@ -27,7 +27,8 @@ class SparseLinear(torch.nn.Module):
 
     It copies `weight [out_features, in_features]`, and trains its stored entries as the parameter
     `values`, in their given order. The bias starts at zero. A checkpoint carries the pattern, and
-    loading one replaces it, even with another number of entries.
+    loading one replaces it, even with another number of entries; reload or rebuild the optimizer
+    then. That is the way to change the pattern: never write into the layer's buffers.
 
     >>> layer = SparseLinear(SparseMatrix.from_dense(torch.tensor([[2.0, 0.0, 1.0]])))
     >>> layer(torch.tensor([1.0, 5.0, 3.0])).tolist()
@@ -43,9 +44,7 @@ class SparseLinear(torch.nn.Module):
         super().__init__()
         weight = require_sparse("weight", weight)
         self.out_features, self.in_features = weight.shape
-        values = (
-            torch.ones(weight.nnz, device=weight.device) if weight.values is None else weight.values
-        )
+        values = values_or_ones(weight)
         check_floats("weight.values", values, (1,))
         self.values = Parameter(values.detach().clone())
         self.bias = optional_parameter(bias, (self.out_features,), values.device, values.dtype)

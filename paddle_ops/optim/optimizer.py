@@ -91,6 +91,8 @@ class RowSparseOptimizer(Optimizer):
             for group in self.param_groups:
                 dense = []
                 for param in group["params"]:
+                    if param.grad is not None:
+                        self._check_state_shapes(group, param)
                     if param.grad is not None and self._needs_kernel(group, param, param.grad):
                         self._check_supported(group, param)
                         fused.append((group, param, index, *grouped_gradient(param, param.grad)))
@@ -104,6 +106,11 @@ class RowSparseOptimizer(Optimizer):
             for arguments in fused:
                 self._update_with_kernel(*arguments)
 
+    def _check_state_shapes(self, group: Group, param: Tensor) -> None:
+        """A load can resize a SparseLinear's values, which torch's fused steps would not notice."""
+        for name, buffer in self._buffers_in(self.state.get(param, {})).items():
+            check_shape(f"the optimizer's {name}", buffer, self._buffer_shape(group, param))
+
     def _check_supported(self, group: Group, param: Tensor) -> None:
         refused = [name for name in ("amsgrad", "differentiable", "capturable") if group.get(name)]
         if param.is_cuda and torch.cuda.is_current_stream_capturing():
@@ -115,7 +122,6 @@ class RowSparseOptimizer(Optimizer):
             )
         state, dtype = self.state.get(param, {}), accumulator_dtype(param.dtype)
         for name, buffer in self._buffers_in(state).items():
-            check_shape(f"the optimizer's {name}", buffer, self._buffer_shape(group, param))
             if (buffer.dtype, buffer.device) != (dtype, param.device):
                 raise ValueError(
                     f"the optimizer's {name} is {buffer.dtype} on {buffer.device}, expected "

@@ -68,9 +68,9 @@ def by_rows(
 ) -> ByRows:
     """Offsets, indices and order with one segment per row. For use inside kernels only.
 
-    A transpose lives as long as the pattern's tensors, and is rebuilt if they change in place.
-    It is kept here because a cache on the pattern would be pickled, and would capture tensors of
-    whichever transform first needed it.
+    A transpose lives as long as the pattern's tensors, and is rebuilt if torch counts a change to
+    them. It is kept here because a cache on the pattern would be pickled, and would capture tensors
+    of whichever transform first needed it.
     """
     if not transposed:
         return offsets, indices, order

@@ -72,6 +72,12 @@ def convolve(
             torch.addmm(bias, tile, weight, out=out[rows])
 
 
+def _has_widening_gemm(x: Tensor) -> bool:
+    if not x.is_cuda or x.dtype not in HALVES:
+        return False
+    return x.dtype == torch.float16 or torch.cuda.get_device_capability(x.device) >= (8, 0)
+
+
 def weight_gradient(
     out: Tensor, x: Tensor, padding: Tensor | None, grad: Tensor, *window: Any
 ) -> None:
@@ -80,7 +86,7 @@ def weight_gradient(
         return
     total = torch.zeros_like(out, dtype=accumulator_dtype(out.dtype))
     for rows, tile in _tiles(x, padding, window):
-        if tile.is_cuda and tile.dtype in HALVES:
+        if _has_widening_gemm(tile):
             total += torch.mm(
                 tile.T, grad[rows], out_dtype=total.dtype, out=torch.empty_like(total)
             )

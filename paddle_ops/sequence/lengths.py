@@ -13,20 +13,20 @@ NO_LIMIT = -1
 
 
 class OffsetsOf(Function):
-    schema = "lengths_to_offsets(Tensor lengths, SymInt limit) -> Tensor"
+    schema = "lengths_to_offsets(Tensor lengths, SymInt limit, bool waits) -> Tensor"
 
     @staticmethod
-    def allocate(lengths: Tensor, limit: int) -> Tensor:
+    def allocate(lengths: Tensor, *_: object) -> Tensor:
         return lengths.new_empty((lengths.shape[0] + 1,), dtype=torch.int64)
 
     @staticmethod
-    def compute(out: Tensor, lengths: Tensor, limit: int) -> None:
+    def compute(out: Tensor, lengths: Tensor, limit: int, waits: bool) -> None:
         bad = lengths < 0
         expected = "a length that is not negative"
         if limit != NO_LIMIT:
             bad |= lengths > limit
             expected += f" and at most the padded length, {limit}"
-        if not lengths.is_cpu:
+        if not (waits or lengths.is_cpu):
             torch._assert_async(~bad.any(), f"paddle_ops: expected {expected}")
         elif bad.any():
             position = int(bad.nonzero()[0])
@@ -47,11 +47,11 @@ def lengths_to_offsets(lengths: Tensor) -> Tensor:
     tensor([0, 2, 2, 5])
     """
     check_integers("lengths", lengths)
-    return offsets_of(lengths, NO_LIMIT)
+    return offsets_of(lengths, NO_LIMIT, False)
 
 
 def read_size(name: str, size: Tensor) -> int:
-    """Waits for a size that the caller left out. The kernels catch the offsets behind a bad one."""
+    """Waits for a size that the caller left out. A negative one gives 0, which no check accepts."""
     if size.is_meta:
         raise NotImplementedError(f"meta tensors hold no data to find `{name}` from; pass it")
     value: Any = size.clamp(min=0).item()

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from paddle_ops._checks import as_float, as_int, check_floats, check_shape, choose
-from paddle_ops.segments.checked import check_offsets_form, offsets_for_kernels
+from paddle_ops.segments.checked import check_offsets_form, checked_offsets, offsets_for_kernels
 from paddle_ops.segments.layout import POOLINGS, Pooling, Segments
 from paddle_ops.segments.reduce import segment_broadcast, segment_extreme, segment_reduce
 from paddle_ops.segments.softmax import segment_softmax
@@ -56,7 +56,10 @@ def sequence_expand(x: Tensor, offsets: Tensor, *, total: int | None = None) -> 
         return like.restore(sequence_expand(x, like.offsets, total=total))
     check_offsets_form(offsets)
     check_shape("x", x, (offsets.shape[0] - 1, *x.shape[1:]))
-    total = read_size("total", offsets[-1]) if total is None else as_int("total", total, 0)
+    if total is None:
+        total = read_size("total", offsets[-1])
+        offsets = checked_offsets(offsets, total, "offsets", True)
+    total = as_int("total", total, 0)
     return segment_broadcast(x, total, Segments(offsets_for_kernels(offsets, total, x.device)))
 
 

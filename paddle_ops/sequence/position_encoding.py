@@ -112,7 +112,7 @@ def _per_sequence(start: Tensor, batch: Batch) -> Tensor:
         start = checked_indices(start, 2**31, "start", True, True)
         return start.to(batch.rows.device, non_blocking=True)
     check_device("start", start, batch.rows.device)
-    return start.long()
+    return start.to(torch.int64, copy=True)  # Autograd saves it, and a decoder will advance it.
 
 
 def add_position_encoding(

@@ -128,7 +128,8 @@ def sequence_pad(
         length = x.shape[1]
     else:
         # Checked first, since bad offsets could ask for any amount of memory.
-        valid = checked_offsets(batch.offsets, rows.shape[0], "offsets", True)
+        given = batch.offsets if offsets is None else offsets
+        valid = checked_offsets(given, rows.shape[0], "offsets", True)
         length = read_size("length", valid.diff(prepend=valid[:1]).max())
     if not isinstance(pad_value, Tensor):
         return pad(rows, batch.offsets, length, as_float("pad_value", pad_value)), lengths
@@ -160,7 +161,7 @@ def sequence_unpad(
     check_floats("padded", padded, (2, 3))
     check_integers("lengths", lengths)
     check_shape("lengths", lengths, padded.shape[:1])
-    offsets = offsets_of(lengths, padded.shape[1])
+    offsets = offsets_of(lengths, padded.shape[1], total is None)
     total = read_size("total", offsets[-1]) if total is None else as_int("total", total, 0)
     offsets = offsets_for_kernels(offsets, total, padded.device)
     return unpad(padded, offsets, padded.shape[1], total), offsets

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from paddle_ops._checks import as_int, check_like
+from paddle_ops._checks import MAX_SIZE, as_int, check_like
 
 
 class Window(NamedTuple):
@@ -35,6 +35,8 @@ class Window(NamedTuple):
 def make_window(start: int | None, length: int) -> Window:
     """`start=None` centres the window."""
     length = as_int("context_length", length, least=1)
+    if length > MAX_SIZE:
+        raise ValueError(f"context_length is {length}, but the limit is {MAX_SIZE}")
     return Window(-(length // 2) if start is None else as_int("context_start", start), length)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from paddle_ops._checks import check_device, check_floats, check_shape
 from paddle_ops._containers import check_format, is_loaded, register_container, stored
 from paddle_ops.rows.selected_rows import SelectedRows
+from paddle_ops.segments.checked import checked_offsets
 from paddle_ops.segments.convert import coordinates
 from paddle_ops.segments.layout import Segments
 from paddle_ops.sparse import interop
@@ -185,8 +186,7 @@ class SparseMatrix:
     def _cells(self) -> SelectedRows:
         """The entries as rows of the flattened matrix."""
         (rows, columns), (height, width) = self.coordinates(), self.shape
-        values = torch.ones(self.nnz, device=self.device) if self.values is None else self.values
-        return SelectedRows(rows * width + columns, values, height * width)
+        return SelectedRows(rows * width + columns, values_or_ones(self), height * width)
 
     def __matmul__(self, other: "Tensor | SparseMatrix") -> Tensor:
         from paddle_ops.sparse.matmul import matmul  # That module needs this class.
@@ -211,11 +211,17 @@ class SparseMatrix:
     def __setstate__(self, state: dict[str, Any]) -> None:
         check_format(state, "SparseMatrix")
         pattern = Segments(*(state[name] for name in Segments._fields))
-        # Kernels check ranges on every call, but only a permutation has them write every value.
-        if pattern.order is not None and is_loaded(pattern.order):
-            checked_order(pattern.order, pattern.nnz)
+        # Kernels check ranges on every call, but would not notice entries that are left out.
+        if is_loaded(pattern.offsets):
+            checked_offsets(pattern.offsets, pattern.nnz, "indptr", True)
+            if pattern.order is not None:
+                checked_order(pattern.order, pattern.nnz)
         object.__setattr__(self, "pattern", pattern)
         object.__setattr__(self, "values", state["values"])
+
+
+def values_or_ones(m: SparseMatrix) -> Tensor:
+    return torch.ones(m.nnz, device=m.device) if m.values is None else m.values
 
 
 def as_sparse(operand: Any) -> SparseMatrix | None:

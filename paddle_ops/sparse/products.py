@@ -22,6 +22,8 @@ from paddle_ops.segments.convert import by_rows, coordinates, row_lengths
 from paddle_ops.segments.group import group_rows
 from paddle_ops.segments.layout import SEGMENTS, Pooling, Segments
 from paddle_ops.segments.loop import segment_dot_out, segment_max_out, segment_sum_out
+from paddle_ops.segments.reduce import column_sums
+from paddle_ops.sparse.transpose import transposed
 
 _FUSED_ROW_BYTES = 256
 
@@ -116,9 +118,9 @@ class Spmm(Function):
 
     @staticmethod
     def allocate(values: Tensor | None, dense: Tensor, *rest: Any) -> Tensor:
-        offsets, _, _, minor, transposed = rest[-5:]
+        offsets, _, _, minor, flipped = rest[-5:]
         _, *sizes = dense.shape
-        return dense.new_empty(minor if transposed else offsets.shape[0] - 1, *sizes)
+        return dense.new_empty(minor if flipped else offsets.shape[0] - 1, *sizes)
 
     @staticmethod
     def compute(
@@ -174,7 +176,7 @@ class BiasedSpmm(Function):
         both = _product_gradients(
             saved.needs, values, dense, grad, (None, True), False, Segments(*pattern)
         )
-        return *both, grad.sum(1) if saved.needs[2] else None
+        return *both, column_sums(transposed(grad)) if saved.needs[2] else None
 
 
 class SpmmExtreme(Function):
@@ -244,8 +246,8 @@ class Sddmm(Function):
         *rest: Any,
         accumulate: bool | None = None,
     ) -> None:
-        *stored, transposed = rest
-        if transposed:  # Swapping the operands does as well as transposing the pattern.
+        *stored, flipped = rest
+        if flipped:  # Swapping the operands does as well as transposing the pattern.
             a, b, by_row = b, a, not by_row
         segment_dot_out(
             out,

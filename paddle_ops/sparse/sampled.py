@@ -1,6 +1,5 @@
 """Operators whose result is a sparse matrix on a given pattern."""
 
-import torch
 from torch import Tensor
 
 from paddle_ops._autocast import to_low_precision, to_match
@@ -16,7 +15,7 @@ from paddle_ops.segments.layout import Pooling
 from paddle_ops.segments.reduce import segment_expand
 from paddle_ops.segments.softmax import segment_softmax
 from paddle_ops.sparse.matmul import inner_size_error
-from paddle_ops.sparse.matrix import SparseMatrix, require_sparse
+from paddle_ops.sparse.matrix import SparseMatrix, require_sparse, values_or_ones
 from paddle_ops.sparse.products import sddmm
 from paddle_ops.sparse.transpose import transposed
 
@@ -113,8 +112,5 @@ def sparse_softmax(m: SparseMatrix | Tensor, dim: int = -1) -> SparseMatrix:
     matrix = require_sparse("m", m)
     if as_int("dim", dim) not in (-2, -1, 0, 1):
         raise ValueError(f"dim is {dim}, expected -2, -1, 0 or 1")
-    scores = (
-        torch.ones(matrix.nnz, device=matrix.device) if matrix.values is None else matrix.values
-    )
     segments = matrix.pattern if dim % 2 else matrix.pattern.t()
-    return SparseMatrix(matrix.pattern, segment_softmax(scores, *segments))
+    return SparseMatrix(matrix.pattern, segment_softmax(values_or_ones(matrix), *segments))

@@ -34,4 +34,4 @@ def transposed(x: Tensor) -> Tensor:
     if x.dim() == 3:
         return x.transpose(0, 2).contiguous()
     view = x.t()
-    return view if view.is_contiguous() else transposed_copy(x)
+    return view if x.dim() == 1 or view.is_contiguous() else transposed_copy(x)

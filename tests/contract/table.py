@@ -255,7 +255,7 @@ LAYERS = [
         lambda x, kept, per_id, kept_cells, height:
             ref.spmm(*kept_cells, kept, height, x.T).T + per_id,
         flops=lambda kept_cells, total: 2 * len(kept_cells[0]) * total,
-        lowered=True, library_on=BOTH),
+        lowered=True),
 ]
 # fmt: on
 

@@ -9,7 +9,7 @@ from functools import cache
 import pytest
 import torch
 
-from paddle_ops import SelectedRows, SparseMatrix
+from paddle_ops import SelectedRows, SparseMatrix, sequence_conv
 from paddle_ops._operator import OPERATORS
 from paddle_ops.segments.group import group_padded
 from tests.contract.case import Case, assert_identical
@@ -130,10 +130,15 @@ def test_kernels_survive_any_argument(name):
 def test_kernels_refuse_an_output_that_overlaps_their_indices(name):
     for kernel, args, position, argument in arguments_of(name):
         x = args[position]
-        if not steers_accesses(x, argument):
+        writes_indices = argument.is_write and name in (
+            "compress_out",
+            "coordinates_out",
+            "group_rows_out",
+        )
+        if not (steers_accesses(x, argument) or writes_indices):
             continue
         for target, (out, declared) in enumerate(zip(args, kernel._schema.arguments)):
-            if declared.is_write and out is not None:
+            if declared.is_write and out is not None and target != position:
                 memory, call = (
                     torch.zeros(max(out.nbytes, x.nbytes), dtype=torch.uint8),
                     copied(args),
@@ -197,6 +202,9 @@ def test_tampered_matrices_and_rows_are_refused():
             for use in uses:
                 with pytest.raises(REFUSALS):
                     use(_saved_and_loaded(tampered))
+    short = pattern._replace(offsets=pattern.offsets.clamp(max=pattern.nnz - 1))
+    with pytest.raises(ValueError, match="the last entry to be"):
+        _saved_and_loaded(SparseMatrix(short, None))
     for bad in out_of_range(s["ids"]):
         for use in (SelectedRows.to_dense, SelectedRows.merge, SelectedRows.to_torch):
             with pytest.raises(REFUSALS):
@@ -211,3 +219,10 @@ def test_a_tampered_checkpoint_leaves_the_layer_as_it_was():
             with pytest.raises((ValueError, IndexError)):
                 layer.load_state_dict(state | {key: bad})
     assert_identical(layer.state_dict().values(), state.values())
+
+
+@pytest.mark.wiring
+def test_scratch_whose_size_overflows_is_refused():
+    weight = torch.ones(1, 1).expand(2**58, 1)
+    with pytest.raises(RuntimeError):
+        sequence_conv(torch.empty(0, 2**28), torch.tensor([0]), weight)

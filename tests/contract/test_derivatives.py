@@ -129,3 +129,18 @@ def test_a_result_may_be_changed_in_place_or_backward_says_so(row, device):
             case.results(lambda *operands: case(*operands).mul_(2))
     else:
         assert_identical(case.results(lambda *operands: case(*operands).mul_(2)), expected)
+
+
+@each_row()
+def test_a_gradient_penalty_through_abs(row, device):
+    """Its second derivative reaches the operator as a ZeroTensor, which has no memory."""
+    case = Case(row, device=device)
+
+    def penalty_gradients(f, leaves):
+        first = torch.autograd.grad(f(*leaves).abs().sum(), leaves, create_graph=True)
+        penalty = sum(x.to_dense().square().sum() for x in first)
+        return torch.autograd.grad(penalty, leaves, materialize_grads=True)
+
+    wide = [x.requires_grad_() for x in case.wide_operands()]
+    expected = penalty_gradients(case.reference, wide)
+    case.assert_matches(penalty_gradients(case, case.leaves()), expected)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.utils import prune
 
-from paddle_ops import SparseMatrix, nn
+from paddle_ops import SparseMatrix, nn, optim
 from tests.sequence.compare import assert_matches
 from tests.sparse.graphs import FORMATS, graph_of, small_graph
 from tests.support import assert_near, exact, offsets_of
@@ -141,3 +141,15 @@ def test_bad_weights():
         nn.SparseLinear(small_graph("csr", "cpu").pattern.with_values(exact(10, 2)))
     with pytest.raises(TypeError, match="got Conv1d"):
         nn.SparseLinear.from_linear(torch.nn.Conv1d(2, 2, 1))
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_an_optimizer_refuses_state_from_before_a_resize(fused):
+    layer = random_layer(4)
+    optimizer = optim.Adam(layer.parameters(), fused=fused)
+    layer(exact(3, 7)).sum().backward()
+    optimizer.step()
+    layer.load_state_dict(random_layer(3).state_dict())
+    layer(exact(3, 7)).sum().backward()
+    with pytest.raises(ValueError, match=r"exp_avg has shape \[4\], expected \[3\]"):
+        optimizer.step()

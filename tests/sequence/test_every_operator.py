@@ -1,5 +1,7 @@
 """What all sequence operators promise alike."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -178,6 +180,14 @@ def test_bad_offsets_name_the_entry(name, offsets, match):
 
 
 @pytest.mark.wiring
+@every_operator
+def test_bad_offsets_are_refused_without_rows(name):
+    case = CASES[name]
+    refusal = partial(pytest.raises if name in ("pad", "unpad") else raises_in_kernel, ValueError)
+    with refusal(match=r"offsets\[1\] is 2"):
+        case.on(torch.tensor([0, 2, 5]))[0](*case.inputs(0, 4))
+
+
 @every_operator
 def test_malformed_batches(name):
     (x, *parameters), offsets = CASES[name].inputs(4, 2), offsets_of([1, 3])

@@ -107,3 +107,12 @@ def test_bad_arguments():
     ]:
         with pytest.raises(error, match=match):
             add_position_encoding(torch.zeros(2, 1, 2), **options)
+
+
+def test_start_may_advance_before_backward(device):
+    x = torch.ones(2, 1, 4, device=device, requires_grad=True)
+    start = torch.tensor([3, 5], device=device)
+    out = add_position_encoding(x, alpha=2.0, start=start)
+    start += 1
+    out.sum().backward()
+    assert x.grad.eq(2).all()

@@ -140,6 +140,11 @@ def test_any_strides_and_alignment(reduce, device):
     for layout, heads in product(LAYOUTS + BROADCASTS, [(), (2,)]):
         inputs = exact(10, *heads, device=device), exact(7, *heads, 8, device=device)
         assert_multiplies(graph, *inputs, reduce, layout=layout)
+    m = graph.pattern.with_values(exact(10, device=device))
+    for layout in LAYOUTS + BROADCASTS:
+        vector = layout(exact(7, device=device))
+        expected = matmul(m, vector.contiguous(), reduce=reduce)
+        assert torch.equal(matmul(vector, m.T, reduce=reduce), expected)
 
 
 @pytest.mark.parametrize("reduce", REDUCTIONS)

@@ -107,6 +107,12 @@ def test_out_may_be_an_operand(accumulate, device):
 
 
 @pytest.mark.wiring
+def test_out_may_be_a_negated_view():
+    m, x = small_graph("csr", "cpu").pattern, exact(7, 2)
+    assert torch.equal(matmul(m, x, out=torch._neg_view(torch.empty(5, 2))), m @ x)
+
+
+@pytest.mark.wiring
 def test_overwriting_a_saved_tensor_is_noticed():
     saved = torch.ones(5, 2)
     loss = (saved * torch.ones(5, 2, requires_grad=True)).sum()

@@ -45,7 +45,7 @@ def jobs(setup: Setup) -> Iterator[Job]:
     matrix = paddle_ops.SparseMatrix.from_dense(setup.randn(ROWS, ROWS).triu())
     kernel, segments, pattern = _kernels(x), Segments(offsets), matrix.pattern
     window, unmasked = (offsets, -1, LENGTH), (None, True)
-    entries, summed = (x, *pattern[:3]), (*unmasked, Pooling.SUM, 0.0, False)
+    entries, summed = (x, *pattern[:3]), (*unmasked, Pooling.SUM, 0.0, None, None)
     yield _job(
         "context_projection",
         lambda: paddle_ops.context_projection(x, offsets, context_length=LENGTH),
@@ -80,5 +80,5 @@ def jobs(setup: Setup) -> Iterator[Job]:
         "sampled_matmul",
         lambda: paddle_ops.sampled_matmul(x, x, matrix, trans_b=True),
         _operator("sddmm", x, x, *unmasked, *pattern),
-        kernel("segment_dot_out", (matrix.nnz,), None, x, *entries, None, 1, *unmasked, False),
+        kernel("segment_dot_out", (matrix.nnz,), None, x, *entries, None, 1, *unmasked, None),
     )

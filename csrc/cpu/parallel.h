@@ -3,6 +3,7 @@
 
 #include <torch/csrc/stable/ops.h>
 
+#include <algorithm>
 #include <atomic>
 #include <vector>
 
@@ -39,12 +40,14 @@ struct Schedule {
 
   // `elements` estimates how many numbers the whole job touches.
   Schedule(int64_t items, double elements) {
-    constexpr double kElementsPerTask = 32768;  // Several times the cost of waking a thread.
-    constexpr int64_t kTasksPerThread = 16;
-    const int64_t threads = torch::stable::get_num_threads();
-    const double wanted = lesser<double>(elements / kElementsPerTask, threads * kTasksPerThread);
-    tasks = lesser(items, threads == 1 ? 1 : greater<int64_t>(wanted, 1));
-    workers = lesser(tasks, threads);
+    constexpr double kElementsPerWorker = 1 << 15;  // Several times the cost of waking a thread.
+    constexpr double kElementsPerTask = 1 << 18;    // Many times the cost of finding its start.
+    constexpr double kMostTasksEach = 16;
+    const int64_t threads = lesser<int64_t>(items, torch::stable::get_num_threads());
+    workers = lesser<double>(threads, greater(elements / kElementsPerWorker, 1.0));
+    const int64_t each =
+        workers > 1 ? std::clamp(elements / kElementsPerTask / workers, 1.0, kMostTasksEach) : 1;
+    tasks = lesser(items, workers * each);
   }
 
   // Where `task` starts when `total` items are shared out evenly.

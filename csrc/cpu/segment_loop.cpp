@@ -14,6 +14,7 @@ constexpr int64_t kCachedBytes = 3 << 18;  // What L2 can be trusted to hold.
 constexpr int64_t kFarBytes = 6 << 20;     // And this core's share of L3.
 constexpr int64_t kSegmentCost = 4;        // Starting and storing a segment, in entries.
 constexpr int64_t kEntryCost = 8;          // Fetching an entry's index and weight, in elements.
+constexpr int64_t kFewestShares = 8;       // The segments that a thread's work must be cut into.
 
 template <class T>
 using TileChooser = TileShape<T> (*)(int64_t, int64_t);
@@ -40,6 +41,7 @@ class Loop {
   struct alignas(64) Workspace {
     A weights[kChunk], dots[kChunk], unfolded[kChunk * 16 / sizeof(A)];
     int32_t rows[kChunk + kLookahead], positions[kChunk + kLookahead];
+    std::optional<Prefetch> prefetch;  // What suited the last block, whose rows are still in L1.
   };
 
  public:
@@ -62,26 +64,32 @@ class Loop {
   }
 
   void run() {
-    const int64_t used = segments_.offsets[segments_.count], slots = segments_.slots();
+    const int64_t used = segments_.offsets[segments_.count];
     const int64_t cost = used + kSegmentCost * segments_.count;
     const double elements = double(cost) * (width_ + kEntryCost);
-    const Schedule chunks(slots, elements), firsts(segments_.count, elements);
+    // A long segment's chunks give the same bits wherever they run, so they are spread over the
+    // threads only if one thread would otherwise hold up the rest.
+    const Schedule chunks(segments_.slots(), elements), firsts(segments_.count, elements);
+    const bool spreads =
+        chunks.workers > 1 && segments_.longest * kFewestShares * chunks.workers > cost;
 
     const bool buffered = reduction_ != Reduction::kNone && !sink_.direct;
     const int64_t block_rows = buffered ? 1 + kBlockBytes / (sizeof(A) * (width_ + 1)) : kChunk;
 
+    const int64_t slots = spreads ? segments_.slots() : segments_.slots() ? firsts.workers : 0;
     const Block partial = allocate(slots),
                 buffer = allocate(buffered ? firsts.workers * block_rows : 0);
 
-    chunks.run([&](int64_t task, int64_t) {
-      Workspace workspace;
-      segments_.for_later_chunks(
-          chunks.start(task, slots), chunks.start(task + 1, slots), [&](const Segment& chunk) {
-            reduce_chunk(workspace, chunk, rows_of(partial, chunk.begin / kChunk));
-          });
-    });
-
-    raise_if_invalid();
+    if (spreads) {
+      chunks.run([&](int64_t task, int64_t) {
+        Workspace workspace;
+        segments_.for_later_chunks(
+            chunks.start(task, slots), chunks.start(task + 1, slots), [&](const Segment& chunk) {
+              reduce_chunk(workspace, chunk, rows_of(partial, chunk.begin / kChunk));
+            });
+      });
+      raise_if_invalid();
+    }
 
     const auto first_of = [&](int64_t task) {
       const int64_t share = firsts.start(task, cost);
@@ -101,7 +109,11 @@ class Loop {
         if (const Segment segment = segments_[first]; segment.length() > kChunk) {
           block.values.streams = false;  // It is read back.
           reduce_chunk(workspace, segment.first_chunk(), block);
-          segment.for_later_slots([&](int64_t slot) { combine(block, rows_of(partial, slot)); });
+          for (Segment rest = segment; (rest.begin += kChunk) < rest.end;) {
+            const Block later = rows_of(partial, spreads ? rest.begin / kChunk : worker);
+            if (!spreads) reduce_chunk(workspace, rest.first_chunk(), later);
+            combine(block, later);
+          }
         } else {
           reduce(workspace, segments_.offsets + first, block);
         }
@@ -111,7 +123,7 @@ class Loop {
     raise_if_invalid();
 
     if (dots_.out && !dots_.accumulate) {
-      check(gather_.order, used, segments_.entries - used);
+      check_order(used, segments_.entries - used);
       raise_if_invalid();
       for (int64_t e = used; e < segments_.entries; ++e) {
         std::fill_n(static_cast<T*>(dots_.out) + gather_.order[e] * gather_.heads, gather_.heads,
@@ -127,18 +139,21 @@ class Loop {
     Call::validate("order", gather_.order, segments_.entries);
   }
 
-  // Checks list[begin:begin + count], which brings it into L1 for the tiles.
-  void check(const Indices& list, int64_t begin, int64_t count) const {
-    if (list && count > 0 && !list.in_range(largest_unsigned(list.data + begin, count)))
+  void check_order(int64_t begin, int64_t count) const {
+    const Indices& order = gather_.order;
+    if (order && count > 0 && !order.in_range(largest_unsigned(order.data + begin, count)))
       found_invalid_ = true;
   }
 
   // A few rows tell how widely a block's rows are spread, and so which cache may hold them.
   Prefetch choose_prefetch(const int32_t* rows, int64_t count) const {
     if (count == 0) return Prefetch::kNone;
-    const auto [least, most] =
-        std::minmax({rows[0], rows[count / 3], rows[count * 2 / 3], rows[count - 1]});
-    const int64_t bytes = (most - least) * width_ * sizeof(T);
+    int32_t least = rows[0], most = least;
+    UNROLL for (int i = 1; i <= 8; ++i) {
+      const int32_t row = rows[(count - 1) * i / 8];
+      least = lesser(least, row), most = greater(most, row);
+    }
+    const int64_t bytes = (int64_t(most) - least) * width_ * sizeof(T);
     return bytes > kFarBytes      ? Prefetch::kToL2
            : bytes > kCachedBytes ? Prefetch::kToL1
                                   : Prefetch::kNone;
@@ -146,7 +161,7 @@ class Loop {
 
   Block allocate(int64_t rows) {
     Block block{};
-    const int64_t stride = ceil_div(width_, 4) * 4;
+    const int64_t stride = width_ < 16 ? ceil_div(width_, 4) * 4 : ceil_div(width_, 16) * 16;
     if (rows == 0 || reduction_ == Reduction::kNone) return block;
     block.values = {call_.scratch<A>(rows, stride), rows, width_, stride};
     if (reduction_ == Reduction::kMax) {
@@ -179,16 +194,18 @@ class Loop {
                                 const Block& block) const {
     const int64_t begin = bounds[0], count = bounds[block.last - block.first] - begin;
     const int64_t first_row = gather_.rows ? 0 : begin;
-    check(gather_.rows, begin, count);
-    check(gather_.order, begin, count);
-    if (found_invalid_) return;
     const bool is_plain = std::is_same_v<T, A> && gather_.heads == 1;
     const bool dots_in_place = is_plain && dots_.out && !gather_.order && !dots_.accumulate;
     Tile<T> tile;
     tile.bounds = bounds, tile.segments = block.last - block.first;
     tile.rows = as_array(gather_.rows, workspace.rows, begin, count, 0);
-    tile.prefetch = choose_prefetch(tile.rows, count);
-    tile.scattered = is_plain && gather_.weights && gather_.order && !gather_.negated;
+    tile.prefetch = workspace.prefetch ? *workspace.prefetch : choose_prefetch(tile.rows, count);
+    tile.row_limit = lesser(gather_.source.rows, kMaxIndex + 1);
+    tile.position_limit = segments_.entries;
+    tile.scattered = is_plain && reduction_ != Reduction::kNone && gather_.weights &&
+                     gather_.order && !gather_.negated;
+    if (!tile.scattered) check_order(begin, count);
+    if (found_invalid_) return;
     tile.scattered_dots = static_cast<const T*>(dots_.out);
     tile.positions = gather_.winners || tile.scattered
                          ? as_array(gather_.order, workspace.positions, begin, count, begin)
@@ -211,12 +228,16 @@ class Loop {
         tile.held = from<T>(dots_.held, block.first, column);
         tile.winners = from<int32_t>(gather_.winners, owner, column);
         tile.last_column = shape.last_column, tile.overlap = shape.overlap;
-        shape.run(tile);
+        if (!shape.run(tile)) {
+          found_invalid_ = true;
+          return;
+        }
         tile.adds_dots = true;
         column += shape.columns;
       }
       if (dots_.out && !dots_in_place) store_dots(workspace.dots, begin, count, head);
     }
+    workspace.prefetch = choose_prefetch(tile.rows, count);
   }
 
   // list[begin...], readable kLookahead entries past `count`. The identity counts from `start`.

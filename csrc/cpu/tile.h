@@ -13,7 +13,7 @@ enum Step : unsigned { kSum = 1, kDot = 2, kMax = 4, kMasked = 8 };
 
 inline constexpr int kLookahead = 32;  // No prefetch looks further ahead, in entries.
 
-// L2 can wait for more lines at once, which pays for rows from far away, and for narrow ones.
+// L2 can wait for more lines at once, which pays for rows from far away.
 enum class Prefetch { kNone, kToL1, kToL2 };
 
 // The offset may come from an index that is not checked yet, so no pointer is formed from it.
@@ -35,6 +35,13 @@ struct Tile {
   const int32_t *rows, *positions;  // Readable kLookahead entries past the end.
   Matrix source;
   Prefetch prefetch;
+
+  // Indices are checked as they are used: a pass of its own would wait for them with nothing to do.
+  uint32_t row_limit, position_limit;
+  KERNEL_INLINE bool is_valid(int64_t e, bool with_position) const {
+    return uint32_t(rows[e]) < row_limit &&
+           (!with_position || uint32_t(positions[e]) < position_limit);
+  }
 
   // Scattered weights are found through `positions`. Fetching them in this loop hides their cache
   // misses behind those of the rows, and the same goes for the places where dots will be stored.
@@ -121,16 +128,27 @@ KERNEL_INLINE Vec<Int, N> lane_columns() {
   }
 }
 
+// Calls f(flag), with the flag as a constant if `kSpecialised`.
+template <bool kSpecialised, class F>
+KERNEL_INLINE bool with_flag(bool flag, F f) {
+  if constexpr (kSpecialised) {
+    return flag ? f(std::true_type{}) : f(std::false_type{});
+  } else {
+    return f(flag);
+  }
+}
+
+// The two flags are bools, or constants that keep their tests out of the loop.
 template <class T, unsigned kSteps, int kLanes, int kRegisters>
-[[gnu::flatten]] void run_tile(const Tile<T>& given) {
+[[gnu::flatten, gnu::noinline]] bool sweep_tile(const Tile<T>& given, auto prefetches,
+                                                auto scattered) {
   using A = Acc<T>;
   using Int = IntLike<A>;
   using V = Vec<A, kLanes>;
   constexpr int kLast = kRegisters - 1, kUnfolded = lesser<int>(kLanes, 16 / sizeof(A));
   constexpr int kPartLanes = V::kPartLanes, kAllRegisters = kRegisters * V::kParts;
   constexpr int kTileBytes = kRegisters * kLanes * sizeof(T);
-  constexpr bool kIsNarrow = kTileBytes <= 128;
-  constexpr int kNearAhead = 12, kFarAhead = kIsNarrow ? 32 : 24;
+  constexpr int kNearAhead = kTileBytes <= 128 ? 16 : 12, kFarAhead = kTileBytes <= 128 ? 32 : 24;
   // Entries per turn of the loop. A single register would wait on its own additions, so it keeps
   // a sum for each; narrow dot products are folded together.
   constexpr bool kSplitsSum = kSteps == kSum && kAllRegisters == 1;
@@ -138,38 +156,39 @@ template <class T, unsigned kSteps, int kLanes, int kRegisters>
   constexpr int kGroup = kSplitsSum ? 2 : kFoldsTogether ? kPartLanes / kUnfolded : 1;
   static_assert(kFarAhead <= kLookahead);
 
-  const Tile<T> tile = given;  // A copy cannot alias the stores, so it stays in registers.
+  // A copy cannot alias the stores, so it stays in registers. There are only enough of those for
+  // what each entry needs, so what a segment needs once is read from `given`.
+  const Tile<T> tile = given;
   const auto column = [&](int r) { return r == kLast ? tile.last_column : r * kLanes; };
   const auto is_new =
       map([&](auto lane) { return lane >= Int(tile.overlap) ? lane * 0 + 1 : lane * 0; },
           lane_columns<Int, kLanes>());
   const auto weight_of = [&](int64_t e) {
-    if (!std::is_same_v<T, A> || !tile.scattered) return tile.weights[e];
-    prefetch_tile<1, 3>(tile.weights, tile.positions[e + kLookahead]);
+    if (!scattered) return tile.weights[e];
+    if (prefetches) prefetch_tile<1, 3>(tile.weights, tile.positions[e + kLookahead]);
     if constexpr (kSteps & kDot) prefetch_tile<1, 3>(tile.scattered_dots, tile.positions[e]);
-    return tile.weights[tile.positions[e]];
+    return tile.weights[uint32_t(tile.positions[e])];
   };
-  const int64_t base = tile.bounds[0];
   int64_t e = 0;
 
-  for (int64_t s = 0; s < tile.segments; ++s) {
-    const int64_t end = tile.bounds[s + 1] - base;
+  for (int64_t s = 0; s < given.segments; ++s) {
+    const int64_t base = given.bounds[0], end = given.bounds[s + 1] - base;
     V sums[kRegisters + kSplitsSum] = {}, held[kRegisters];
     Best<A, kLanes> best[kRegisters];
     UNROLL for (int r = 0; r < kRegisters; ++r) {
       if constexpr (kSteps & kDot)
-        held[r] = load_columns<kLanes>(tile.held.template row<T>(s) + column(r));
+        held[r] = load_columns<kLanes>(given.held.template row<T>(s) + column(r));
       if constexpr (kSteps & kMax)
         best[r] = {splat<kLanes>(-kInfinity<A>), splat<kLanes>(Int(base + e))};
     }
 
     // Takes in entry e, and returns its dot product, lane by lane.
     const auto visit = [&](V* sum) {
-      const T* row = tile.source.template row<T>(tile.rows[e]);
-      if (kIsNarrow ? tile.prefetch != Prefetch::kNone : tile.prefetch == Prefetch::kToL2) {
+      const T* row = tile.source.template row<T>(uint32_t(tile.rows[e]));
+      if (prefetches && tile.prefetch == Prefetch::kToL2) {
         prefetch_tile<kTileBytes, 2>(tile.source.template row<T>(0),
                                      tile.rows[e + kFarAhead] * tile.source.stride);
-      } else if (!kIsNarrow && tile.prefetch == Prefetch::kToL1) {
+      } else if (prefetches) {
         prefetch_tile<kTileBytes, 3>(tile.source.template row<T>(0),
                                      tile.rows[e + kNearAhead] * tile.source.stride);
       }
@@ -201,11 +220,17 @@ template <class T, unsigned kSteps, int kLanes, int kRegisters>
 
     while (kGroup > 1 && e + kGroup <= end) {
       Vec<A, kPartLanes> dots[kGroup];
-      UNROLL for (int i = 0; i < kGroup; ++i) dots[i] = visit(sums + kSplitsSum * i);
+      UNROLL for (int i = 0; i < kGroup; ++i) {
+        if (!tile.is_valid(e, scattered)) [[unlikely]]
+          return false;
+        dots[i] = visit(sums + kSplitsSum * i);
+      }
       if constexpr (kSteps & kDot)
         store(tile.unfolded + (e - kGroup) * kUnfolded, fold_together<kGroup>(dots));
     }
     while (e < end) {
+      if (!tile.is_valid(e, scattered)) [[unlikely]]
+        return false;
       const auto dot = visit(sums);
       if constexpr (kSteps & kDot)
         store(tile.unfolded + (e - 1) * kUnfolded, fold<kUnfolded>(dot, Plus{}));
@@ -214,45 +239,65 @@ template <class T, unsigned kSteps, int kLanes, int kRegisters>
     if constexpr (kSplitsSum) sums[0] = sums[0] + sums[1];
     UNROLL for (int r = 0; r < kRegisters; ++r) {
       if constexpr (kSteps & kSum) {
-        store_result(tile.results, tile.results.template row<A>(s) + column(r),
+        store_result(given.results, given.results.template row<A>(s) + column(r),
                      in_column_order(sums[r]));
       }
       if constexpr (kSteps & kMax) {
-        store(tile.results.template row<A>(s) + column(r), best[r].value);
-        store(tile.best.template row<int32_t>(s) + column(r), best[r].entry);
+        store(given.results.template row<A>(s) + column(r), best[r].value);
+        store(given.best.template row<int32_t>(s) + column(r), best[r].entry);
       }
     }
   }
   if constexpr (kSteps & kDot)
-    finish_dots<A, kUnfolded>(tile.dots, tile.unfolded, e, tile.adds_dots);
+    finish_dots<A, kUnfolded>(given.dots, tile.unfolded, e, given.adds_dots);
+  return true;
+}
+
+// Returns false at the first index that is out of range. Only the common cases are specialised.
+template <class T, unsigned kSteps, int kLanes, int kRegisters>
+bool run_tile(const Tile<T>& tile) {
+  constexpr bool kIsCommon = kLanes >= 4 && !(kSteps & (kMax | kMasked));
+  constexpr bool kMayScatter = std::is_same_v<T, Acc<T>> && kSteps & (kSum | kMax);
+  return with_flag<kIsCommon>(tile.prefetch != Prefetch::kNone, [&](auto prefetches) {
+    const auto sweep = [&](auto scattered) {
+      return sweep_tile<T, kSteps, kLanes, kRegisters>(tile, prefetches, scattered);
+    };
+    if constexpr (kMayScatter) {
+      return with_flag<kIsCommon>(tile.scattered, sweep);
+    } else {
+      return sweep(std::false_type{});
+    }
+  });
 }
 
 // For a single column, lanes go across the entries instead: all products first, then the sums.
 template <class T>
-[[gnu::flatten]] void sum_column(const Tile<T>& given) {
+[[gnu::flatten]] bool sum_column(const Tile<T>& given) {
   using A = Acc<T>;
   constexpr int kQuad = 16 / sizeof(A), kLanes = kRegisterLanes<A>;
   const Tile<T> tile = given;
   const int64_t base = tile.bounds[0], count = tile.bounds[tile.segments] - base;
   A* products = tile.unfolded;
-  const auto multiply = [&](auto weight_of) {
+  const bool is_valid = with_flag<true>(tile.scattered, [&](auto scattered) {
     const auto value_of = [&](int64_t e) {
-      return load<1>(tile.source.template row<T>(tile.rows[e])).part[0];
+      return load<1>(tile.source.template row<T>(uint32_t(tile.rows[e]))).part[0];
+    };
+    const auto weight_of = [&](int64_t e) {
+      return tile.weights[scattered ? uint32_t(tile.positions[e]) : e];
     };
     int64_t e = 0;
-    for (; e + kQuad <= count; e += kQuad) {
-      [&]<int... I>(std::integer_sequence<int, I...>) {
-        using R = Register<A, kQuad>;
-        simd::write(products + e, R{value_of(e + I)...} * R{weight_of(e + I)...});
-      }(std::make_integer_sequence<int, kQuad>());
-    }
-    for (; e < count; ++e) products[e] = value_of(e) * weight_of(e);
-  };
-  if (tile.scattered) {
-    multiply([&](int64_t e) { return tile.weights[tile.positions[e]]; });
-  } else {
-    multiply([&](int64_t e) { return tile.weights[e]; });
-  }
+    const auto multiply_quad = [&]<int... I>(std::integer_sequence<int, I...>) {
+      using R = Register<A, kQuad>;
+      if (!(tile.is_valid(e + I, scattered) && ...)) return false;
+      simd::write(products + e, R{value_of(e + I)...} * R{weight_of(e + I)...});
+      return true;
+    };
+    while (e + kQuad <= count && multiply_quad(std::make_integer_sequence<int, kQuad>()))
+      e += kQuad;
+    for (; e < count && tile.is_valid(e, scattered); ++e) products[e] = value_of(e) * weight_of(e);
+    return e == count;
+  });
+  if (!is_valid) return false;
 
   for (int64_t s = 0; s < tile.segments; ++s) {
     const A *at = products + (tile.bounds[s] - base), *end = products + (tile.bounds[s + 1] - base);
@@ -261,12 +306,13 @@ template <class T>
     *tile.results.template row<A>(s) =
         sum_lanes(sum + keep_first(load<kLanes>(at), end - at, A(0)));
   }
+  return true;
 }
 
 // The next tile of a row: its kernel, and the columns that it covers.
 template <class T>
 struct TileShape {
-  void (*run)(const Tile<T>&);
+  bool (*run)(const Tile<T>&);
   int64_t columns, last_column, overlap;
 };
 

@@ -78,8 +78,15 @@ def suspicious(x):
     return [*copied(resized), *retyped, *changed, *views]
 
 
+def is_fresh(kernel, args):
+    return kernel._schema.arguments[-1].name == "accumulate" and args[-1] is None
+
+
 def is_refused(kernel, args, position, replacement):
-    """Also checks that only the outputs change, and on the CPU not even they after a refusal."""
+    """Also checks that only the outputs change, and on the CPU not even they after a refusal.
+
+    A result that the caller declares fresh is dropped after a refusal, so it may hold anything.
+    """
     args = copied(args)
     args[position] = replacement
     before = copied(args)
@@ -89,7 +96,7 @@ def is_refused(kernel, args, position, replacement):
     except REFUSALS:
         refused = True
     for argument, now, old in zip(kernel._schema.arguments, args, before):
-        may_change = argument.is_write and (EMULATED or not refused)
+        may_change = argument.is_write and (EMULATED or not refused or is_fresh(kernel, args))
         if isinstance(now, torch.Tensor) and not may_change:
             assert now.numpy().tobytes() == old.numpy().tobytes(), argument.name
     return refused
@@ -99,7 +106,8 @@ def arguments_of(name):
     """Yields the kernel, a valid call, and each position in it with its schema."""
     kernel, calls = getattr(torch.ops.paddle_ops, name).default, kernel_calls()[name]
     assert calls, f"no row of the table reaches {name}"
-    for args in calls:
+    assigning = [[*args[:-1], False] for args in calls if is_fresh(kernel, args)]
+    for args in calls + assigning:
         kernel(*copied(args))
         for position, argument in enumerate(kernel._schema.arguments):
             yield kernel, args, position, argument

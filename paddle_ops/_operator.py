@@ -61,6 +61,12 @@ def refuse_derivatives(what: str, *tensors: Tensor | None) -> None:
         )
 
 
+def _single_level_twin(function: type[Function]) -> Any:
+    """An ordinary Function would hand a call back to functorch, which has just dispatched it."""
+    rules = {name: staticmethod(getattr(function, name)) for name in ("forward", "backward", "jvp")}
+    return type(function.__name__, (torch.autograd.function._SingleLevelFunction,), rules)
+
+
 class Operator:
     """A class decorator that registers a Function as torch.ops.paddle_ops.<name>, and calls it.
 
@@ -79,8 +85,9 @@ class Operator:
             [function.operands, *(i + 1 for group in function.linear_in for i in group)]
         )
         self._run = function.run
-        # Function.apply would hand the call back to functorch, which has already dispatched it.
+        # Skips the Python half of Function.apply, whose checks `is_plain` has made.
         self._apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+        self._single_level = _single_level_twin(function)
         function.call, function.tensor_positions = self, self._tensors
 
         LIBRARY.impl(name, function.run, "CompositeExplicitAutograd")
@@ -133,8 +140,10 @@ class Operator:
         operands = args[: self._operands]
         if forward_ad._current_level < 0 and not needs_derivative(*operands):
             return redispatch(*args)
-        with enable_single_level_autograd_function():
+        if not torch._C._are_functorch_transforms_active():
             return self._apply(*args, redispatch)
+        with enable_single_level_autograd_function():
+            return self._single_level.apply(*args, redispatch)
 
     def _vmap_rule(self, info: Any, in_dims: tuple[int | None, ...], *args: Any) -> Any:
         """One call per sample, since each may have its own segments."""

@@ -11,7 +11,8 @@ namespace {
 
 constexpr int64_t kBlockBytes = 8 << 10;   // Reduced rows waiting for an epilogue stay in L1.
 constexpr int64_t kCachedBytes = 3 << 18;  // What L2 can be trusted to hold.
-constexpr int64_t kFarBytes = 6 << 20;     // And this core's share of L3.
+constexpr int64_t kSlabBytes = 6 << 20;    // This core's share of L3.
+constexpr int64_t kFarBytes = 24 << 20;    // More than all of L3 can be trusted to hold.
 constexpr int64_t kSegmentCost = 4;        // Starting and storing a segment, in entries.
 constexpr int64_t kEntryCost = 8;          // Fetching an entry's index and weight, in elements.
 constexpr int64_t kFewestShares = 8;       // The segments that a thread's work must be cut into.
@@ -330,7 +331,7 @@ int64_t slab_width(const Gather& gather, bool may_split) {
   const int64_t width = may_split && source.width >= fitting + kUnit ? fitting : source.width;
   const bool straddles =
       width * sizeof(T) > 64 && (uintptr_t(source.data) | source.stride * sizeof(T)) % 64 != 0;
-  return (width < source.width || straddles) && width * column_bytes <= kFarBytes ? width : 0;
+  return (width < source.width || straddles) && width * column_bytes <= kSlabBytes ? width : 0;
 }
 
 }  // namespace

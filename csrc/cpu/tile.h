@@ -148,16 +148,18 @@ template <class T, unsigned kSteps, int kLanes, int kRegisters>
   constexpr int kLast = kRegisters - 1, kUnfolded = lesser<int>(kLanes, 16 / sizeof(A));
   constexpr int kPartLanes = V::kPartLanes, kAllRegisters = kRegisters * V::kParts;
   constexpr int kTileBytes = kRegisters * kLanes * sizeof(T);
-  constexpr int kNearAhead = kTileBytes <= 128 ? 16 : 12, kFarAhead = kTileBytes <= 128 ? 32 : 24;
-  // Entries per turn of the loop. A single register would wait on its own additions, so it keeps
-  // a sum for each; narrow dot products are folded together.
-  constexpr bool kSplitsSum = kSteps == kSum && kAllRegisters == 1;
+  // A narrow tile has no time for the choice between two kinds of prefetch.
+  constexpr bool kIsNarrow = kTileBytes <= 128;
+  constexpr int kNearAhead = kIsNarrow ? 16 : 12, kFarAhead = 24;
+  // A few registers would wait on their own additions, so entries take turns between two sums.
+  constexpr int kSums = kSteps == kSum && kAllRegisters <= 4 ? 2 : 1;
+  // Narrow dot products are folded a group at a time.
   constexpr bool kFoldsTogether = kSteps & kDot && !(kSteps & kMasked) && kAllRegisters <= 2;
-  constexpr int kGroup = kSplitsSum ? 2 : kFoldsTogether ? kPartLanes / kUnfolded : 1;
+  constexpr int kGroup = kFoldsTogether ? kPartLanes / kUnfolded : 1;
   static_assert(kFarAhead <= kLookahead);
 
-  // A copy cannot alias the stores, so it stays in registers. There are only enough of those for
-  // what each entry needs, so what a segment needs once is read from `given`.
+  // A copy cannot alias the stores, so it stays in registers. There are too few of those for
+  // everything, so most of what a segment needs once is read from `given`.
   const Tile<T> tile = given;
   const auto column = [&](int r) { return r == kLast ? tile.last_column : r * kLanes; };
   const auto is_new =
@@ -169,11 +171,13 @@ template <class T, unsigned kSteps, int kLanes, int kRegisters>
     if constexpr (kSteps & kDot) prefetch_tile<1, 3>(tile.scattered_dots, tile.positions[e]);
     return tile.weights[uint32_t(tile.positions[e])];
   };
+  const int64_t base = tile.bounds[0];
+  A* result = tile.results.template row<A>(0);
   int64_t e = 0;
 
-  for (int64_t s = 0; s < given.segments; ++s) {
-    const int64_t base = given.bounds[0], end = given.bounds[s + 1] - base;
-    V sums[kRegisters + kSplitsSum] = {}, held[kRegisters];
+  for (const int64_t *bound = tile.bounds, *last = bound + tile.segments; bound < last; ++bound) {
+    const int64_t s = bound - given.bounds, end = bound[1] - base;
+    V sums[kSums][kRegisters] = {}, held[kRegisters];
     Best<A, kLanes> best[kRegisters];
     UNROLL for (int r = 0; r < kRegisters; ++r) {
       if constexpr (kSteps & kDot)
@@ -185,7 +189,7 @@ template <class T, unsigned kSteps, int kLanes, int kRegisters>
     // Takes in entry e, and returns its dot product, lane by lane.
     const auto visit = [&](V* sum) {
       const T* row = tile.source.template row<T>(uint32_t(tile.rows[e]));
-      if (prefetches && tile.prefetch == Prefetch::kToL2) {
+      if (prefetches && !kIsNarrow && tile.prefetch == Prefetch::kToL2) {
         prefetch_tile<kTileBytes, 2>(tile.source.template row<T>(0),
                                      tile.rows[e + kFarAhead] * tile.source.stride);
       } else if (prefetches) {
@@ -223,30 +227,34 @@ template <class T, unsigned kSteps, int kLanes, int kRegisters>
       UNROLL for (int i = 0; i < kGroup; ++i) {
         if (!tile.is_valid(e, scattered)) [[unlikely]]
           return false;
-        dots[i] = visit(sums + kSplitsSum * i);
+        dots[i] = visit(sums[0]);
       }
       if constexpr (kSteps & kDot)
         store(tile.unfolded + (e - kGroup) * kUnfolded, fold_together<kGroup>(dots));
     }
+    // Any turn may be the last: a loop for the remainder would add a mispredicted branch.
     while (e < end) {
-      if (!tile.is_valid(e, scattered)) [[unlikely]]
-        return false;
-      const auto dot = visit(sums);
-      if constexpr (kSteps & kDot)
-        store(tile.unfolded + (e - 1) * kUnfolded, fold<kUnfolded>(dot, Plus{}));
+      UNROLL for (int turn = 0; turn < kSums; ++turn) {
+        if (!tile.is_valid(e, scattered)) [[unlikely]]
+          return false;
+        const auto dot = visit(sums[turn]);
+        if constexpr (kSteps & kDot)
+          store(tile.unfolded + (e - 1) * kUnfolded, fold<kUnfolded>(dot, Plus{}));
+        if (e == end) break;
+      }
     }
 
-    if constexpr (kSplitsSum) sums[0] = sums[0] + sums[1];
     UNROLL for (int r = 0; r < kRegisters; ++r) {
       if constexpr (kSteps & kSum) {
-        store_result(given.results, given.results.template row<A>(s) + column(r),
-                     in_column_order(sums[r]));
+        if constexpr (kSums == 2) sums[0][r] = sums[0][r] + sums[1][r];
+        store_result(tile.results, result + column(r), in_column_order(sums[0][r]));
       }
       if constexpr (kSteps & kMax) {
-        store(given.results.template row<A>(s) + column(r), best[r].value);
+        store(result + column(r), best[r].value);
         store(given.best.template row<int32_t>(s) + column(r), best[r].entry);
       }
     }
+    if constexpr (kSteps & (kSum | kMax)) result += given.results.stride;
   }
   if constexpr (kSteps & kDot)
     finish_dots<A, kUnfolded>(given.dots, tile.unfolded, e, given.adds_dots);

@@ -59,8 +59,8 @@ ByRows = tuple[Tensor, Tensor | None, Tensor | None]
 _transposes: Store[tuple[tuple[int, ...], ByRows, list[Any]]] = Store()
 
 
-def _versions(*tensors: Tensor | None) -> tuple[int, ...]:
-    return tuple(0 if x is None or x.is_inference() else x._version for x in tensors)
+def _version(x: Tensor | None) -> int:
+    return 0 if x is None or x.is_inference() else x._version
 
 
 def by_rows(
@@ -75,7 +75,7 @@ def by_rows(
     if not transposed:
         return offsets, indices, order
     key = id(offsets), id(indices), id(order), minor
-    versions = _versions(offsets, indices, order)
+    versions = _version(offsets), _version(indices), _version(order)
 
     def build() -> tuple[tuple[int, ...], ByRows, list[Any]]:
         rows, columns = Coordinates.run(*Segments(offsets, indices, order, minor, True))

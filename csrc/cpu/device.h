@@ -12,19 +12,6 @@
 
 namespace paddle_ops {
 
-// The largest of the values when they are read as unsigned, so a negative one if there is any.
-template <class Index>
-KERNEL_INLINE Index largest_unsigned(const Index* values, int64_t count) {
-  using Unsigned = std::make_unsigned_t<Index>;
-  constexpr int N = kRegisterLanes<Unsigned>;
-  const auto* at = reinterpret_cast<const Unsigned*>(values);
-  if (count < N) return *std::max_element(at, at + count);
-  Vec<Unsigned, N> largest = load_as<Unsigned, N>(at + count - N);
-  for (int64_t i = 0; i + N < count; i += N)
-    largest = Larger{}(largest, load_as<Unsigned, N>(at + i));
-  return fold(largest, Larger{}).part[0];
-}
-
 class Device : public Arguments {
  public:
   using Arguments::Arguments;

@@ -58,7 +58,7 @@ class Loop {
         width_(gather.source.width) {
     const auto choose = chooser_for<T>(reduction, dots.out, bool(gather.winners));
     const int64_t head_width = gather.head_width();
-    sink_.direct.streams &= head_width * sizeof(A) % 64 == 0;
+    sink_.direct.streams &= head_width * sizeof(T) % 64 == 0;
     for (int64_t column = 0; column < head_width; column += shapes_.back().columns) {
       shapes_.push_back(choose(head_width, head_width - column));
     }
@@ -74,12 +74,12 @@ class Loop {
     const bool spreads =
         chunks.workers > 1 && segments_.longest * kFewestShares * chunks.workers > cost;
 
-    const bool buffered = reduction_ != Reduction::kNone && !sink_.direct;
+    const bool reduces = reduction_ != Reduction::kNone, buffered = reduces && !sink_.direct;
     const int64_t block_rows = buffered ? 1 + kBlockBytes / (sizeof(A) * (width_ + 1)) : kChunk;
+    const int64_t buffer_rows = buffered ? block_rows : segments_.slots() ? 1 : 0;
 
     const int64_t slots = spreads ? segments_.slots() : segments_.slots() ? firsts.workers : 0;
-    const Block partial = allocate(slots),
-                buffer = allocate(buffered ? firsts.workers * block_rows : 0);
+    const Block partial = allocate(slots), buffer = allocate(firsts.workers * buffer_rows);
 
     if (spreads) {
       chunks.run([&](int64_t task, int64_t) {
@@ -103,12 +103,14 @@ class Loop {
       for (int64_t first = first_of(task), stop = first_of(task + 1), last; first < stop;
            first = last) {
         last = end_of_block(first, lesser(stop, first + block_rows));
-        Block block = buffered ? rows_of(buffer, worker * block_rows)
-                               : Block{.values = from<A>(sink_.direct, first, 0)};
+        const Segment segment = segments_[first];
+        const bool is_long = segment.length() > kChunk;
+        Block block = buffered || is_long
+                          ? rows_of(buffer, worker * buffer_rows)
+                          : Block{.values = from<T>(sink_.direct, first, 0), .is_direct = true};
         block.first = first, block.last = last;
 
-        if (const Segment segment = segments_[first]; segment.length() > kChunk) {
-          block.values.streams = false;  // It is read back.
+        if (is_long) {
           reduce_chunk(workspace, segment.first_chunk(), block);
           for (Segment rest = segment; (rest.begin += kChunk) < rest.end;) {
             const Block later = rows_of(partial, spreads ? rest.begin / kChunk : worker);
@@ -118,7 +120,8 @@ class Loop {
         } else {
           reduce(workspace, segments_.offsets + first, block);
         }
-        if (buffered && !found_invalid_) sink_.finish(block, first_column_, width_);
+        if (reduces && !block.is_direct && !found_invalid_)
+          sink_.finish(block, first_column_, width_);
       }
     });
     raise_if_invalid();
@@ -212,6 +215,7 @@ class Loop {
                          ? as_array(gather_.order, workspace.positions, begin, count, begin)
                          : nullptr;
     tile.dots = dots_in_place ? static_cast<A*>(dots_.out) + begin : workspace.dots;
+    tile.rounds = block.is_direct;
     tile.unfolded = workspace.unfolded;
     tile.winners_by_segment = gather_.winners_by_segment;
 
@@ -224,7 +228,8 @@ class Loop {
       for (const TileShape<T>& shape : shapes_) {
         const int64_t owner = gather_.winners_by_segment ? block.first : first_row;
         tile.source = from<T>(gather_.source, first_row, column);
-        tile.results = from<A>(block.values, 0, column);
+        tile.results =
+            (block.is_direct ? from<T>(block.values, 0, column) : from<A>(block.values, 0, column));
         tile.best = from<int32_t>(block.entries, 0, column);
         tile.held = from<T>(dots_.held, block.first, column);
         tile.winners = from<int32_t>(gather_.winners, owner, column);
@@ -358,7 +363,7 @@ void run_segment_loop(Call& call, const Gather& gather, Reduction reduction, con
       }
     });
     Sink part = sink;
-    part.direct = from<Acc<T>>(sink.direct, 0, column);
+    part.direct = from<T>(sink.direct, 0, column);
     const Dots part_dots{from<T>(dots.held, 0, column), dots.out, dots.accumulate || column > 0};
     Loop<T>(call, packed, reduction, part, part_dots, column).run();
   }

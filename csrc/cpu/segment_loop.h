@@ -11,10 +11,11 @@ namespace paddle_ops {
 struct Block {
   int64_t first, last;
   Matrix values, entries;
+  bool is_direct = false;  // Whether `values` lies in the sink's result, and so has its dtype.
 };
 
 struct Sink {
-  Matrix direct;  // If present, sums go straight into it, and `finish` is not used.
+  Matrix direct;  // If present, sums go straight into it, and only long segments to `finish`.
 
   Callback<const Block&, int64_t, int64_t> finish;  // Also gets the first column and the width.
   bool takes_slabs = true;  // Whether a row may arrive a few columns at a time.
@@ -63,9 +64,7 @@ void reduce_segments(Call& call, const Gather& gather, const Epilogue& epilogue,
     }
   };
   Sink sink{{}, finish, requires { epilogue.plain_target(); }};
-  if constexpr (std::is_same_v<T, Acc<T>> && requires { epilogue.plain_target(); }) {
-    sink.direct = epilogue.plain_target();
-  }
+  if constexpr (requires { epilogue.plain_target(); }) sink.direct = epilogue.plain_target();
   run_segment_loop<T>(call, gather, kReduction, sink, dots);
 }
 

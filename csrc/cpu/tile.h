@@ -53,8 +53,9 @@ struct Tile {
   // That serves every width without masked loads, which only AVX-512 has for all dtypes.
   int64_t last_column, overlap;
 
-  Matrix results;  // Of A, for kSum and kMax.
-  Matrix best;     // Of int32 entry numbers, for kMax.
+  Matrix results;  // For kSum and kMax. Of A, or of T if `rounds`.
+  bool rounds;
+  Matrix best;  // Of int32 entry numbers, for kMax.
 
   Matrix held;  // For kDot, as are the next three.
   A* dots;
@@ -107,13 +108,18 @@ KERNEL_INLINE Vec<Acc<T>, N> load_columns(const T* from) {
   }
 }
 
-template <class A, int N>
-KERNEL_INLINE Vec<A, N> in_column_order(const Vec<A, N>& value) {
-  if constexpr (Vec<A, N>::kParts == 2) {
+template <class T, class A, int N>
+KERNEL_INLINE void store_columns(const Matrix& result, T* to, const Vec<A, N>& value) {
+  if constexpr (Vec<A, N>::kParts == 1) {
+    store_result(result, to, value);
+  } else if constexpr (std::is_same_v<T, A>) {
     const auto [low, high] = simd::interleave<N / 2>(value.part[0], value.part[1]);
-    return {{low, high}};
+    store_result(result, to, Vec<A, N>{{low, high}});
   } else {
-    return value;
+    const auto even = simd::round_to_high_half<N / 2>(value.part[0]);
+    const auto odd = simd::round_to_high_half<N / 2>(value.part[1]);
+    const Vec<uint32_t, N / 2> pairs{even >> 16 | (odd & 0xffff0000)};
+    store_result(result, reinterpret_cast<uint32_t*>(to), pairs);
   }
 }
 
@@ -172,8 +178,8 @@ template <class T, unsigned kSteps, int kLanes, int kRegisters>
     return tile.weights[uint32_t(tile.positions[e])];
   };
   const int64_t base = tile.bounds[0];
-  A* result = tile.results.template row<A>(0);
-  int64_t e = 0;
+  const bool rounds = !std::is_same_v<T, A> && tile.rounds;
+  int64_t e = 0, result_start = 0;
 
   for (const int64_t *bound = tile.bounds, *last = bound + tile.segments; bound < last; ++bound) {
     const int64_t s = bound - given.bounds, end = bound[1] - base;
@@ -245,16 +251,21 @@ template <class T, unsigned kSteps, int kLanes, int kRegisters>
     }
 
     UNROLL for (int r = 0; r < kRegisters; ++r) {
+      [[maybe_unused]] const int64_t at = result_start + column(r);
       if constexpr (kSteps & kSum) {
         if constexpr (kSums == 2) sums[0][r] = sums[0][r] + sums[1][r];
-        store_result(tile.results, result + column(r), in_column_order(sums[0][r]));
+        if (rounds) {
+          store_columns(tile.results, tile.results.template row<T>(0) + at, sums[0][r]);
+        } else {
+          store_columns(tile.results, tile.results.template row<A>(0) + at, sums[0][r]);
+        }
       }
       if constexpr (kSteps & kMax) {
-        store(result + column(r), best[r].value);
+        store(tile.results.template row<A>(0) + at, best[r].value);
         store(given.best.template row<int32_t>(s) + column(r), best[r].entry);
       }
     }
-    if constexpr (kSteps & (kSum | kMax)) result += given.results.stride;
+    result_start += given.results.stride;
   }
   if constexpr (kSteps & kDot)
     finish_dots<A, kUnfolded>(given.dots, tile.unfolded, e, given.adds_dots);
@@ -286,24 +297,30 @@ template <class T>
   const Tile<T> tile = given;
   const int64_t base = tile.bounds[0], count = tile.bounds[tile.segments] - base;
   A* products = tile.unfolded;
+  const auto all_below = [&](const int32_t* indices, uint32_t limit) {
+    return count == 0 || uint32_t(largest_unsigned(indices, count)) < limit;
+  };
   const bool is_valid = with_flag<true>(tile.scattered, [&](auto scattered) {
+    if (!all_below(tile.rows, tile.row_limit)) return false;
+    if (scattered && !all_below(tile.positions, tile.position_limit)) return false;
     const auto value_of = [&](int64_t e) {
       return load<1>(tile.source.template row<T>(uint32_t(tile.rows[e]))).part[0];
     };
     const auto weight_of = [&](int64_t e) {
       return tile.weights[scattered ? uint32_t(tile.positions[e]) : e];
     };
-    int64_t e = 0;
-    const auto multiply_quad = [&]<int... I>(std::integer_sequence<int, I...>) {
+    const auto multiply_quad = [&]<int... I>(int64_t e, std::integer_sequence<int, I...>) {
       using R = Register<A, kQuad>;
-      if (!(tile.is_valid(e + I, scattered) && ...)) return false;
       simd::write(products + e, R{value_of(e + I)...} * R{weight_of(e + I)...});
-      return true;
     };
-    while (e + kQuad <= count && multiply_quad(std::make_integer_sequence<int, kQuad>()))
-      e += kQuad;
-    for (; e < count && tile.is_valid(e, scattered); ++e) products[e] = value_of(e) * weight_of(e);
-    return e == count;
+    constexpr auto kEach = std::make_integer_sequence<int, kQuad>();
+    if (count < kQuad) {
+      for (int64_t e = 0; e < count; ++e) products[e] = value_of(e) * weight_of(e);
+    } else {
+      for (int64_t e = 0; e + kQuad < count; e += kQuad) multiply_quad(e, kEach);
+      multiply_quad(count - kQuad, kEach);
+    }
+    return true;
   });
   if (!is_valid) return false;
 
@@ -311,8 +328,12 @@ template <class T>
     const A *at = products + (tile.bounds[s] - base), *end = products + (tile.bounds[s + 1] - base);
     Vec<A, kLanes> sum{};
     for (; end - at > kLanes; at += kLanes) sum = sum + load<kLanes>(at);
-    *tile.results.template row<A>(s) =
-        sum_lanes(sum + keep_first(load<kLanes>(at), end - at, A(0)));
+    const auto total = fold(sum + keep_first(load<kLanes>(at), end - at, A(0)), Plus{});
+    if (tile.rounds) {
+      store(tile.results.template row<T>(s), total);
+    } else {
+      store(tile.results.template row<A>(s), total);
+    }
   }
   return true;
 }

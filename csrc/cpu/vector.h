@@ -1,6 +1,7 @@
 // SIMD registers through GCC/Clang vector extensions, and their loads and stores in any dtype.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <cstring>
@@ -115,11 +116,16 @@ KERNEL_INLINE Register<float, N> widen(const Half* from) {
   return bits_as<R>((magnitude >= 0x7c00 ? shifted | 0x7f800000 : finite) | (half & 0x8000) << 16);
 }
 
+// The nearest bfloat16 in the high half of each lane. The low half is left over.
+template <int N>
+KERNEL_INLINE Register<uint32_t, N> round_to_high_half(Register<float, N> value) {
+  const auto bits = bits_as<Register<uint32_t, N>>(value);
+  return value != value ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1);
+}
+
 template <int N>
 KERNEL_INLINE void narrow(BFloat16* to, Register<float, N> value) {
-  using Bits = Register<uint32_t, N>;
-  const Bits bits = bits_as<Bits>(value);
-  const Bits rounded = (value != value ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  const auto rounded = round_to_high_half<N>(value) >> 16;
 #ifdef __AVX512F__
   if constexpr (N == 16) return write(to, _mm512_cvtepi32_epi16(__m512i(rounded)));
 #endif
@@ -288,6 +294,19 @@ KERNEL_INLINE Vec<A, kKept> fold(const Vec<A, N>& value, Combine combine) {
 template <class A, int N>
 KERNEL_INLINE A sum_lanes(const Vec<A, N>& value) {
   return fold(value, Plus{}).part[0];
+}
+
+// The largest of the values when they are read as unsigned, so a negative one if there is any.
+template <class Index>
+KERNEL_INLINE Index largest_unsigned(const Index* values, int64_t count) {
+  using Unsigned = std::make_unsigned_t<Index>;
+  constexpr int N = kRegisterLanes<Unsigned>;
+  const auto* at = reinterpret_cast<const Unsigned*>(values);
+  if (count < N) return *std::max_element(at, at + count);
+  Vec<Unsigned, N> largest = load_as<Unsigned, N>(at + count - N);
+  for (int64_t i = 0; i + N < count; i += N)
+    largest = Larger{}(largest, load_as<Unsigned, N>(at + i));
+  return fold(largest, Larger{}).part[0];
 }
 
 template <class A, int N>

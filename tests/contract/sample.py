@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 
 from paddle_ops import SparseMatrix, nn
-from tests.support import offsets_of
+from tests.support import CHUNK, offsets_of
 
 TAPS, HEADS = 3, 2
 
@@ -101,4 +101,6 @@ class Sample:
 
 
 # Segments of several chunks, and enough work for every kernel to use several threads.
-LARGE = Sample((1400, 0, 1, 530, *range(40)), width=40, height=60, dtype=torch.float32)
+LARGE = Sample(
+    (2 * CHUNK + 370, 0, 1, CHUNK + 18, *range(40)), width=40, height=60, dtype=torch.float32
+)

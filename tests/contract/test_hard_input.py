@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tests.contract.case import Case, assert_identical
 from tests.contract.sample import LARGE, Sample
 from tests.contract.table import each_row
-from tests.support import DEVICES, DTYPES, EMULATED
+from tests.support import CHUNK, DEVICES, DTYPES, EMULATED
 
 
 def _surrounded(x, shape):
@@ -29,7 +29,11 @@ LAYOUTS = {
 layouts = st.sampled_from(list(LAYOUTS))
 
 # Around the chunk sizes of both devices, so that one segment can dwarf the others.
-lengths = st.integers(0, 9) | st.integers(0, 2) | st.sampled_from([129, 128, 513, 512, 1100])
+lengths = (
+    st.integers(0, 9)
+    | st.integers(0, 2)
+    | st.sampled_from([129, 128, CHUNK + 1, CHUNK, 2 * CHUNK + 80])
+)
 samples = st.builds(
     Sample,
     sizes=st.lists(lengths, max_size=7).map(tuple),

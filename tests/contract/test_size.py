@@ -87,7 +87,7 @@ def test_memory_stays_flat_over_1000_steps(device):
 
     def train(steps):
         for step in steps:
-            sizes = (4000 + step, 0, 600, *[1] * (step % 7))
+            sizes = (4000 + step, 0, 1100, *[1] * (step % 7))
             case = Case(ROWS[step % len(ROWS)], sizes=sizes, device=device, seed=step)
             case.results()
 

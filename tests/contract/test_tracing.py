@@ -14,7 +14,7 @@ from tests.contract.table import LAYERS, MATRICES, ROWS, SEQUENCES, TABLES, each
 pytestmark = pytest.mark.wiring
 
 # No size equals another or is below 2, since torch would specialise on that.
-BATCHES = [(3, 0, 6, 1, 9), (2, 11, 0, 0, 4, 1, 3, 3, 2, 1), (9, 3, 1, 0, 6), (600, 1, 2)]
+BATCHES = [(3, 0, 6, 1, 9), (2, 11, 0, 0, 4, 1, 3, 3, 2, 1), (9, 3, 1, 0, 6), (1100, 1, 2)]
 
 
 @pytest.fixture(autouse=True)

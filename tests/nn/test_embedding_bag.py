@@ -15,6 +15,7 @@ from tests.sequence.compare import (
     with_gradients,
 )
 from tests.support import (
+    CHUNK,
     DTYPES,
     assert_near,
     exact,
@@ -69,12 +70,13 @@ def assert_like_torch(ids, offsets, table, weights, sparse, **options):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("mode", [*MODES, "weighted"])
-def test_long_bags_and_frequent_ids(mode, dtype, device):
-    offsets = offsets_of([0, 1100, 300, 0, 300, 2])[:-1]
-    ids = (torch.rand(1702) ** 4 * 30).long()
+@pytest.mark.parametrize("lengths", [[0, 1100, 300, 0, 300, 2], [4 * CHUNK, 2]], ids=str)
+def test_long_bags_and_frequent_ids(lengths, mode, dtype, device):
+    offsets = offsets_of(lengths)[:-1]
+    ids = (torch.rand(sum(lengths)) ** 4 * 30).long()
     draw = partial(exact, dtype=dtype, device=device)
     for sparse, padding_idx, width in thinned(product([False, True], [None, 1], [5, 16]), 7):
-        weights = draw(1702) if mode == "weighted" else None
+        weights = draw(len(ids)) if mode == "weighted" else None
         options = {"mode": mode.replace("weighted", "sum"), "padding_idx": padding_idx}
         assert_like_torch(ids, offsets, draw(40, width), weights, sparse, **options)
 

@@ -18,10 +18,10 @@ from tests.optim.cases import (
     set_rows,
     stock,
 )
-from tests.support import DTYPES, EMULATED, assert_near, exact, raises_in_kernel
+from tests.support import CHUNK, DTYPES, EMULATED, assert_near, exact, raises_in_kernel
 
 # Row 3 is longer than a chunk, rows 5 and 6 coast after the first step, and row 7 is never named.
-BATCHES = [[5, 0, 6, 0, *[3] * (150 if EMULATED else 600), 8], [], [4, 3, 4, 1]]
+BATCHES = [[5, 0, 6, 0, *[3] * (CHUNK + 30), 8], [], [4, 3, 4, 1]]
 WIDTHS = [40, 19]
 
 

@@ -18,6 +18,7 @@ from tests.sequence.compare import (
     every_other,
 )
 from tests.support import (
+    CHUNK,
     DTYPES,
     EMULATED,
     assert_near,
@@ -101,7 +102,7 @@ def assert_merges_and_adds(rows, values, height=6, **options):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_long_runs_of_one_row(dtype, device):
-    rows = torch.cat([ROWS, torch.full((1100,), 2), torch.full((513,), 5)])
+    rows = torch.cat([ROWS, torch.full((2 * CHUNK + 80,), 2), torch.full((CHUNK + 1,), 5)])
     rows = rows[torch.randperm(len(rows))]
     for shape in [(), (5,), (16,), (2, 3)]:
         assert_merges_and_adds(rows, exact(len(rows), *shape, dtype=dtype, device=device))

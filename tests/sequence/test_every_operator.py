@@ -15,7 +15,7 @@ from tests.sequence.compare import (
     with_gradients,
 )
 from tests.sequence.operators import CASES
-from tests.support import DTYPES, EMULATED, assert_near, exact, offsets_of, raises_in_kernel
+from tests.support import CHUNK, DTYPES, EMULATED, assert_near, exact, offsets_of, raises_in_kernel
 
 SHORT = [0, 3, 1, 0, 0, 5, 2, 0]
 AROUND_TILES = [0, 63, 64, 65, 0, 0, 1, 127, 128, 129, 2, 0]
@@ -26,7 +26,10 @@ every_operator = pytest.mark.parametrize("name", CASES)
 # test_softmax.py has the half-precision softmax, whose gradient starts from a rounded result.
 @pytest.mark.parametrize("name", [name for name in CASES if name != "softmax"])
 def test_every_dtype_matches_the_reference(name, device):
-    case, lengths = CASES[name], [2, 0, 300, 1] if EMULATED else [*AROUND_TILES, 513, 1100]
+    case, lengths = (
+        CASES[name],
+        [2, 0, 300, 1] if EMULATED else [*AROUND_TILES, CHUNK + 1, 2 * CHUNK + 80],
+    )
     for dtype in DTYPES:
         for width in (6, 24):
             inputs = case.inputs(sum(lengths), width, dtype=dtype, device=device)

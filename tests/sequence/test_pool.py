@@ -13,7 +13,7 @@ from tests.sequence.compare import (
     with_gradients,
 )
 from tests.sequence.operators import pooling
-from tests.support import DTYPES, exact, golden_cases, offsets_of, raises_in_kernel
+from tests.support import CHUNK, DTYPES, exact, golden_cases, offsets_of, raises_in_kernel
 
 
 @pytest.mark.parametrize("case", golden_cases("sequence_pool"))
@@ -41,17 +41,18 @@ def test_widths(reduce, dtype, device):
 
 @pytest.mark.parametrize(("reduce", "sign"), [("max", 1), ("min", -1)])
 def test_nan_wins_and_the_first_of_a_tie_gets_the_gradient(reduce, sign, device):
-    x = torch.zeros(1200, 5, device=device)
-    x[[700, 1100], 0] = 1
-    x[0, 1], x[[600, 601], 1], x[1199, 1] = 5, torch.nan, torch.inf
+    second, third = CHUNK + 90, 2 * CHUNK + 70  # Rows in those chunks.
+    x = torch.zeros(third + 100, 5, device=device)
+    x[[second, third], 0] = 1
+    x[0, 1], x[[second, second + 1], 1], x[-1, 1] = 5, torch.nan, torch.inf
     x[:, 2] = -torch.inf
-    x[[3, 900], 3] = torch.inf
-    x[0, 4], x[800, 4] = torch.nan, 7
-    pool = partial(sequence_pool, offsets=offsets_of([1200], device), reduce=reduce)
+    x[[3, second], 3] = torch.inf
+    x[0, 4], x[second, 4] = torch.nan, 7
+    pool = partial(sequence_pool, offsets=offsets_of([len(x)], device), reduce=reduce)
     out, grad = with_gradients(pool, [sign * x], torch.ones_like)
     expected = sign * torch.tensor([[1, torch.nan, -torch.inf, torch.inf, torch.nan]])
     torch.testing.assert_close(out.cpu(), expected, equal_nan=True)
-    assert grad.T.nonzero().tolist() == [[0, 700], [1, 600], [2, 0], [3, 3], [4, 0]]
+    assert grad.T.nonzero().tolist() == [[0, second], [1, second], [2, 0], [3, 3], [4, 0]]
 
 
 @pytest.mark.parametrize("reduce", ["max", "first", "last"])

@@ -6,7 +6,7 @@ import torch
 from paddle_ops import sequence_softmax
 from tests import reference
 from tests.sequence.compare import WIDTHS, assert_golden_case, assert_softmax
-from tests.support import DTYPES, golden_cases, offsets_of, thinned
+from tests.support import CHUNK, DTYPES, golden_cases, offsets_of, thinned
 
 
 def assert_normalises(x, lengths):
@@ -33,7 +33,11 @@ def test_widths(dtype, device):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_lengths(dtype, device):
-    lengths = [*thinned([*range(19), 63, 64, 65, 127, 128, 129, 512, 513], 4), 1100, 3]
+    lengths = [
+        *thinned([*range(19), 63, 64, 65, 127, 128, 129, CHUNK, CHUNK + 1], 4),
+        2 * CHUNK + 80,
+        3,
+    ]
     for width in (1, 3, 8):
         assert_normalises(3 * torch.randn(sum(lengths), width, dtype=dtype, device=device), lengths)
 
@@ -41,15 +45,15 @@ def test_lengths(dtype, device):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("width", [1, 8])
 def test_extreme_scores(dtype, width, device):
-    lengths = [3, 3, 3, 3, 700, 700, 700, 700]
+    lengths = [3] * 4 + [CHUNK + 190] * 4
     x = torch.randn(sum(lengths), width, dtype=dtype, device=device)
     high, low, masked, limits, late_peak, masked_start, all_masked, late_nan = x.split(lengths)
     high += 1e4
     low -= 1e4
     limits[0], limits[1] = torch.finfo(dtype).max, torch.finfo(dtype).min
-    late_peak[650] = 1e4
-    masked[:], masked_start[:600], all_masked[:] = -torch.inf, -torch.inf, -torch.inf
-    late_nan[650, 0] = torch.nan
+    late_peak[-50] = 1e4
+    masked[:], masked_start[:-100], all_masked[:] = -torch.inf, -torch.inf, -torch.inf
+    late_nan[-50, 0] = torch.nan
     assert_normalises(x, lengths)
 
 

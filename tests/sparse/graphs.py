@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from paddle_ops import SparseMatrix
-from tests.support import EMULATED, offsets_of
+from tests.support import CHUNK, offsets_of
 
 FORMATS = ["csr", "csc", "coo"]
 
@@ -39,7 +39,7 @@ def small_graph(form, device, shape=(5, 7)):
 
 def hub_graph(form, device):
     """9 x 11, where row 2 and column 3 span several chunks, among short and empty ones."""
-    long = 280 if EMULATED else 1100
+    long = 2 * CHUNK + 30
     rows = torch.cat([torch.full((long,), 2), torch.randint(1, 6, (long,)), torch.tensor([7])])
     cols = torch.cat([torch.randint(1, 8, (long,)), torch.full((long,), 3), torch.tensor([9])])
     order = torch.randperm(len(rows))

@@ -17,7 +17,7 @@ from tests.sequence.compare import (
     with_gradients,
 )
 from tests.sparse.graphs import FORMATS, graph_of, hub_graph, small_graph
-from tests.support import DTYPES, EMULATED, assert_near, assert_rounded_once, exact, thinned
+from tests.support import CHUNK, DTYPES, EMULATED, assert_near, assert_rounded_once, exact, thinned
 
 REDUCTIONS = ["sum", "mean", "max", "min"]
 
@@ -110,7 +110,9 @@ def test_long_rows_and_columns(reduce, dtype, device):
 @pytest.mark.parametrize("reduce", ["sum", "mean", "max"])
 def test_wide_operands_that_are_read_many_times(reduce, dtype, device):
     size, draw = 1600, partial(exact, dtype=dtype, device=device)
-    graph = graph_of(*torch.randint(size, (2, 17 * size)), (size, size), "coo", device)
+    rows, cols = torch.randint(size, (2, 17 * size))
+    rows[:CHUNK], cols[-CHUNK:] = 5, 7
+    graph = graph_of(rows, cols, (size, size), "coo", device)
     for width in (50, 300):
         assert_multiplies(graph, draw(graph.nnz), draw(size, width), reduce)
 

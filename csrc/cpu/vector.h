@@ -153,6 +153,20 @@ KERNEL_INLINE void narrow(Half* to, Register<float, N> value) {
   for (int i = 0; i < N; ++i) to[i] = Half(lanes[i]);
 }
 
+#ifdef __AVX2__
+template <int kBytes>
+KERNEL_INLINE void stream(void* to, const void* from) {
+  if constexpr (kBytes == 16) {
+    _mm_stream_si128(static_cast<__m128i*>(to), read<__m128i>(from));
+  } else if constexpr (kBytes == 32) {
+    _mm256_stream_si256(static_cast<__m256i*>(to), read<__m256i>(from));
+  } else {
+    static_assert(kBytes == 64);
+    _mm512_stream_si512(static_cast<__m512i*>(to), read<__m512i>(from));
+  }
+}
+#endif
+
 }  // namespace simd
 
 template <class A, int N, class T>
@@ -192,23 +206,14 @@ template <class T, class A, int N>
 KERNEL_INLINE void store_result([[maybe_unused]] const Matrix& result, T* to,
                                 const Vec<A, N>& value) {
 #ifdef __AVX2__
-  constexpr int kBytes = N * sizeof(T);
-  if constexpr (kBytes >= 32) {
+  if constexpr (N * sizeof(T) >= 32) {
     if (result.streams) {
-      T lanes[N];
-      store(lanes, value);
-      const auto* from = reinterpret_cast<const char*>(lanes);
-#ifdef __AVX512F__
-      if constexpr (kBytes >= 64) {
-        UNROLL for (int i = 0; i < kBytes / 64; ++i) {
-          _mm512_stream_si512(reinterpret_cast<__m512i*>(to) + i,
-                              simd::read<__m512i>(from + 64 * i));
-        }
-        return;
-      }
-#endif
-      UNROLL for (int i = 0; i < kBytes / 32; ++i) {
-        _mm256_stream_si256(reinterpret_cast<__m256i*>(to) + i, simd::read<__m256i>(from + 32 * i));
+      // Register by register: a load that spans two recent stores would wait for both.
+      constexpr int kLanes = Vec<A, N>::kPartLanes;
+      UNROLL for (int i = 0; i < Vec<A, N>::kParts; ++i) {
+        T lanes[kLanes];
+        store(lanes, Vec<A, kLanes>{value.part[i]});
+        simd::stream<sizeof(lanes)>(to + i * kLanes, lanes);
       }
       return;
     }

@@ -1,6 +1,7 @@
 """The autograd.Function that every operator derives from."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -84,15 +85,16 @@ class Function(torch.autograd.Function):
         result = run(*operands)
         outputs = result if isinstance(result, tuple) else (result,)
         kept = None if cls.keeps_output is None else outputs[cls.keeps_output]
-        tensors = [operands[i] for i in cls.tensor_positions]
         if forward_ad._current_level >= 0:
-            ctx.save_for_forward(*tensors, kept)
+            ctx.save_for_forward(*[operands[i] for i in cls.tensor_positions], kept)
         ctx.rows = (operands[0] if operands[0] is not None else operands[1]).shape[0]
         for i in cls._unneeded(ctx.needs_input_grad):
             operands[i] = None
-        ctx.save_for_backward(*[operands[i] for i in cls.tensor_positions], kept)
+        tensors = []
         for i in cls.tensor_positions:
+            tensors.append(operands[i])
             operands[i] = None
+        ctx.save_for_backward(*tensors, kept)
         ctx.operands, ctx.extra_outputs = operands, len(outputs) - 1
         ctx.set_materialize_grads(False)
         return result
@@ -120,7 +122,8 @@ class Function(torch.autograd.Function):
         return (tangent, *(None,) * ctx.extra_outputs) if ctx.extra_outputs else tangent
 
     @classmethod
-    def _unneeded(cls, needs: Sequence[bool]) -> Sequence[int]:
+    @cache
+    def _unneeded(cls, needs: tuple[bool, ...]) -> Sequence[int]:
         """A group's operands matter only to the gradients of the other groups."""
         if cls.keeps_output == 0:
             return range(cls.operands)

@@ -25,7 +25,7 @@ from paddle_ops.segments.loop import segment_dot_out, segment_max_out, segment_s
 from paddle_ops.segments.reduce import column_sums
 from paddle_ops.sparse.transpose import transposed
 
-_FUSED_ROW_BYTES = 256
+_FUSED_ROW_BYTES, _FUSED_ROW_ENTRIES = 256, 10
 
 
 def _gather(values: Tensor | None, dense: Tensor, pattern: Sequence[Any]) -> tuple[Any, ...]:
@@ -67,14 +67,17 @@ def _row_sparse_gradient(
     )
 
 
-def _fuses(values: Tensor | None, dense: Tensor, grad: Tensor) -> bool:
+def _fuses(values: Tensor, dense: Tensor, grad: Tensor) -> bool:
     """Whether to get both gradients from one pass over the transpose, which reads grad once.
 
-    It then has to scatter the gradient of values, which costs more than rereading a narrow row.
+    It then has to scatter the gradient of values, which costs more than rereading narrow rows,
+    unless there are only a few entries to each. A single column has a faster kernel of its own.
     """
     if not is_plain(values, dense, grad) or needs_derivative(values, dense, grad):
         return False
-    return dense.is_cpu and dense.shape[-1] * dense.element_size() >= _FUSED_ROW_BYTES
+    width = dense.shape[-1]
+    is_short = width > 1 and values.shape[0] < _FUSED_ROW_ENTRIES * grad.shape[0]
+    return dense.is_cpu and (is_short or width * dense.element_size() >= _FUSED_ROW_BYTES)
 
 
 def _product_gradients(
@@ -88,13 +91,13 @@ def _product_gradients(
 ) -> tuple[Tensor | None, Tensor | None]:
     winners, by_row = mask
     if (
-        needs[0]
+        values is not None
+        and needs[0]
         and needs[1]
         and winners is None
         and not sparse_grad
         and _fuses(values, dense, grad)
     ):
-        assert values is not None
         both = values.new_empty(values.shape), dense.new_empty(dense.shape)
         gather = _gather(values, grad, pattern.t())
         segment_dot_out(*both, row_major(dense), *gather, None, True, None)

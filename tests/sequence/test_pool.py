@@ -75,17 +75,17 @@ def test_expand_with_a_total(device):
     assert_gradcheck(expand, x)
 
 
+def test_expand_with_the_wrong_total():
+    with raises_in_kernel(ValueError, r"offsets\[2\] is 3"):
+        sequence_expand(exact(2, 3), torch.tensor([0, 1, 3]), total=4)
+
+
 @pytest.mark.parametrize(
-    ("offsets", "total", "match"),
-    [
-        ([0, 1, 3], 4, r"\[2\] is 3"),
-        ([1, 2, 3], None, r"\[0\] is 1"),
-        ([0, 3, 2], None, r"\[1\] is 3"),
-    ],
+    ("offsets", "match"), [([1, 2, 3], r"\[0\] is 1"), ([0, 3, 2], r"\[1\] is 3")]
 )
-def test_expand_with_bad_offsets(offsets, total, match):
-    with raises_in_kernel(ValueError, f"offsets{match}"):
-        sequence_expand(exact(2, 3), torch.tensor(offsets), total=total)
+def test_expand_without_a_total_raises_at_once_on_any_device(offsets, match, device):
+    with pytest.raises(ValueError, match=f"offsets{match}"):
+        sequence_expand(exact(2, 3, device=device), torch.tensor(offsets, device=device))
 
 
 @pytest.mark.wiring

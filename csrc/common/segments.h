@@ -44,18 +44,15 @@ struct Segments {
 
   // The segment that holds `entry`. Slack forms a segment with index `count`.
   KERNEL_INLINE Segment holding(int64_t entry, int64_t from = 0) const {
-    const int64_t i = first_where(from, count, [&](int64_t s) { return offsets[s + 1] > entry; });
-    const Segment segment = i < count ? (*this)[i] : Segment{count, offsets[count], entries};
-    DEVICE_ASSERT(0 <= segment.begin && segment.begin <= entry && (i < count || allows_slack) &&
-                  "paddle_ops: offsets must start at 0 and end at the number of rows");
-    return segment;
+    return around(entry, first_ending_after(entry, from));
   }
 
   // The same for an entry that is not before `current`, and likely near it.
   KERNEL_INLINE Segment advance(const Segment& current, int64_t entry) const {
     if (entry < current.end) return current;
     const int64_t next = current.index + 1;
-    return next < count && offsets[next + 1] > entry ? (*this)[next] : holding(entry, next);
+    const bool is_next = next < count && offsets[next + 1] > entry;
+    return around(entry, is_next ? next : first_ending_after(entry, next));
   }
 
   // Calls f(segment, first, last) for the part of each segment that lies in [begin, end).
@@ -91,6 +88,19 @@ struct Segments {
         f(Segment{i, at, whole.end}.first_chunk());
       }
     }
+  }
+
+ private:
+  KERNEL_INLINE int64_t first_ending_after(int64_t entry, int64_t from) const {
+    return first_where(from, count, [&](int64_t s) { return offsets[s + 1] > entry; });
+  }
+
+  // Each thread asserts for itself: another's assertion may come after this one's stray read.
+  KERNEL_INLINE Segment around([[maybe_unused]] int64_t entry, int64_t i) const {
+    const Segment segment = i < count ? (*this)[i] : Segment{count, offsets[count], entries};
+    DEVICE_ASSERT(0 <= segment.begin && segment.begin <= entry && (i < count || allows_slack) &&
+                  "paddle_ops: offsets must start at 0 and end at the number of rows");
+    return segment;
   }
 };
 

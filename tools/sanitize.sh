@@ -5,10 +5,11 @@ set -euo pipefail
 root=$PWD
 target=$root/build/sanitize
 compiler=${CXX:-g++}
+mkdir -p "$target"
 
 PADDLE_OPS_CUDA=0 PADDLE_OPS_SANITIZE=1 python setup.py --quiet \
   build --build-base "$target" --build-lib "$target/tree" >"$root/build/sanitize.log" 2>&1 ||
-  { cat "$root/build/sanitize.log" && exit 1; }
+  { cat "$root/build/sanitize.log"; exit 1; }
 
 # Run beside a copy of the tests, so that the checkout's own build is not the one imported.
 cd "$target/tree"

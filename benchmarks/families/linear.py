@@ -1,6 +1,7 @@
 """`SparseLinear`, beside a dense layer and the stock sparse routes."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import torch.nn.functional as F
@@ -50,8 +51,15 @@ def _jobs(setup: Setup, case: str, csr: Tensor, batch: int) -> Iterator[Job]:
     )
 
 
-def jobs(setup: Setup) -> Iterator[Job]:
-    for zeros in (0.8, 0.9, 0.98):
+def _jobs_at(setup: Setup, *shares_of_zeros: float) -> Iterator[Job]:
+    for zeros in shares_of_zeros:
         csr = matrices.random_csr(setup, matrices.pruned(setup, zeros))
         for batch in (1, 32, 512):
             yield from _jobs(setup, f"{zeros:.0%} zeros batch={batch}", csr, batch)
+
+
+def jobs(setup: Setup) -> Iterator[Job]:
+    # These only show where the dense layer stops winning.
+    for job in _jobs_at(setup, 0.3, 0.5, 0.7):
+        yield replace(job, peers={}, baselines={"dense": job.peers["dense"]})
+    yield from _jobs_at(setup, 0.8, 0.9, 0.98)

@@ -50,7 +50,7 @@ def lay_out(case, draw):
     for name in case.index_names:
         case.inputs[name] = case.inputs[name].to(draw(st.sampled_from([torch.int64, torch.int32])))
     for name in case.index_names + case.operand_names:
-        case.inputs[name] = LAYOUTS[draw(layouts, name)](case.inputs[name])
+        case.inputs[name] = LAYOUTS[draw(layouts, label=name)](case.inputs[name])
 
 
 @each_row()
@@ -60,7 +60,7 @@ def test_matches_the_reference(row, sample, data):
     lay_out(case, data.draw)
     result = case()
     assert result.dtype == sample.dtype
-    gradient = LAYOUTS[data.draw(layouts, "gradient")](case.gradient_for(result))
+    gradient = LAYOUTS[data.draw(layouts, label="gradient")](case.gradient_for(result))
     case.assert_matches(case.results(gradient=gradient), case.expected(gradient.cpu().double()))
 
     first = case.operands[0].contiguous().clone()

@@ -6,7 +6,7 @@
 namespace paddle_ops {
 
 template <class T, int N, Chunks kWhich, class F>
-__global__ void __launch_bounds__(kBlock)
+__global__ void __launch_bounds__(kBlock, kResidentBlocks<T>)
     chunks_kernel(const F f, const Segments segments, TeamShape shape) {
   const Team<T, N> team{shape};
   if constexpr (kWhich == Chunks::kFirst) {

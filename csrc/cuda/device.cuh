@@ -27,7 +27,7 @@ KERNEL_INLINE void assert_offsets_of(const F& f) {
 }
 
 template <class T, int N, class F>
-__global__ void __launch_bounds__(kBlock)
+__global__ void __launch_bounds__(kBlock, kResidentBlocks<T>)
     rows_kernel(const F f, TeamShape shape, int64_t items, int64_t strip) {
   assert_offsets_of(f);
   const Team<T, N> team{shape};

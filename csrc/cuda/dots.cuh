@@ -12,7 +12,7 @@ inline constexpr int kDotLanes = 8;  // A 128-byte line per load, and only three
 static_assert(kDotStrip % kDotBatch == 0);
 
 template <class T, int N>
-__global__ void __launch_bounds__(kBlock)
+__global__ void __launch_bounds__(kBlock, kResidentBlocks<T>)
     dots_kernel(const Gather gather, const Dots dots, TeamShape shape) {
   using A = Acc<T>;
   const Segments& segments = gather.segments;

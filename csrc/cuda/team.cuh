@@ -8,6 +8,16 @@ namespace paddle_ops {
 
 inline constexpr int kWarp = 32, kBlock = 256;
 
+// Blocks that must fit on a multiprocessor: three leave a thread 80 registers, two leave it 128.
+// Left to choose, ptxas spills to fit one more. Only floats fit in 80, and only from sm_90 on.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+template <class T>
+inline constexpr int kResidentBlocks = sizeof(T) == 4 ? 3 : 2;
+#else
+template <class T>
+inline constexpr int kResidentBlocks = 2;
+#endif
+
 // Lanes lie across the columns and, where rows are too narrow to fill a team, across entries too.
 struct TeamShape {
   int column_bits = 0, entry_bits = 0;

@@ -50,8 +50,8 @@ train "git URL, without nvcc, with Clang" cpu
 echo "== aarch64, compiled but not run"
 headers=$(env/bin/python -c 'import torch; print(torch.__path__[0])')/include
 find source/csrc/cpu -name '*.cpp' -print0 | xargs -0 -n 1 -P "$(nproc)" \
-  aarch64-linux-gnu-g++ -std=c++20 -O1 -Wno-psabi -DTORCH_TARGET_VERSION=0x020a000000000000 \
-  -Isource/csrc -isystem "$headers" -c
+  aarch64-linux-gnu-g++ -std=c++20 -O1 -Wno-psabi -fvisibility=hidden \
+  -DTORCH_TARGET_VERSION=0x020a000000000000 -Isource/csrc -isystem "$headers" -c
 
 for requirement in ${TORCH_VERSIONS-torch==2.11.* torch}; do
   new_environment "$requirement"

@@ -322,10 +322,11 @@ class Loop {
   mutable std::atomic<bool> found_invalid_ = false;
 };
 
-// Rows that are read many times are worth copying first if they straddle cache lines, or are so
-// wide that only a slab of their columns fits in L2. Returns the slab's width, or 0 for no copy.
+// Rows that are read many times are worth copying first if they are so wide that only a slab of
+// their columns fits in L2. Returns the slab's width, or 0 for no copy. Aligning rows is no reason
+// to copy them: the threads lose more by fetching the copy from each other's caches.
 template <class T>
-int64_t slab_width(const Gather& gather, bool may_split) {
+int64_t slab_width(const Gather& gather) {
   constexpr int64_t kFewestReads = 16, kUnit = 128;
   const Matrix& source = gather.source;
   if (!source || gather.winners || gather.heads > 1 ||
@@ -333,10 +334,7 @@ int64_t slab_width(const Gather& gather, bool may_split) {
     return 0;
   const int64_t column_bytes = source.rows * sizeof(T);
   const int64_t fitting = greater<int64_t>(1, kCachedBytes / column_bytes / kUnit) * kUnit;
-  const int64_t width = may_split && source.width >= fitting + kUnit ? fitting : source.width;
-  const bool straddles =
-      width * sizeof(T) > 64 && (uintptr_t(source.data) | source.stride * sizeof(T)) % 64 != 0;
-  return (width < source.width || straddles) && width * column_bytes <= kSlabBytes ? width : 0;
+  return source.width >= fitting + kUnit && fitting * column_bytes <= kSlabBytes ? fitting : 0;
 }
 
 }  // namespace
@@ -348,13 +346,12 @@ void run_segment_loop(Call& call, const Gather& gather, Reduction reduction, con
   if (source.width == 0) reduction = Reduction::kNone;
   if (reduction == Reduction::kNone && !dots.out) return;
   // Dot products add up over the slabs in their output, which half precision would round.
-  const int64_t slab =
-      slab_width<T>(gather, sink.takes_slabs && (!dots.out || std::is_same_v<T, Acc<T>>));
+  const bool may_split = sink.takes_slabs && (!dots.out || std::is_same_v<T, Acc<T>>);
+  const int64_t slab = may_split ? slab_width<T>(gather) : 0;
   if (slab == 0) return Loop<T>(call, gather, reduction, sink, dots, 0).run();
 
   Gather packed = gather;
-  const int64_t stride = ceil_div(slab * sizeof(T), 64) * 64 / sizeof(T);
-  packed.source = {call.scratch<T>(source.rows, stride), source.rows, slab, stride};
+  packed.source = {call.scratch<T>(source.rows, slab), source.rows, slab, slab};
   for (int64_t column = 0; column < source.width; column += slab) {
     packed.source.width = lesser(slab, source.width - column);
     parallel_ranges(source.rows, slab, [&](int64_t begin, int64_t end) {

@@ -293,7 +293,7 @@ bool run_tile(const Tile<T>& tile) {
 template <class T>
 [[gnu::flatten]] bool sum_column(const Tile<T>& given) {
   using A = Acc<T>;
-  constexpr int kQuad = 16 / sizeof(A), kLanes = kRegisterLanes<A>;
+  constexpr int kQuad = 16 / sizeof(A), kLine = 64 / sizeof(A), kLanes = kRegisterLanes<A>;
   const Tile<T> tile = given;
   const int64_t base = tile.bounds[0], count = tile.bounds[tile.segments] - base;
   A* products = tile.unfolded;
@@ -317,7 +317,18 @@ template <class T>
     if (count < kQuad) {
       for (int64_t e = 0; e < count; ++e) products[e] = value_of(e) * weight_of(e);
     } else {
-      for (int64_t e = 0; e + kQuad < count; e += kQuad) multiply_quad(e, kEach);
+      int64_t e = 0;
+      for (; e + kLine < count; e += kLine) {
+        // The next block's check would otherwise wait for its indices with nothing to do.
+        prefetch_tile<1, 3>(tile.rows, e + count);
+        if (scattered) {
+          prefetch_tile<1, 3>(tile.positions, e + count);
+        } else {
+          prefetch_tile<1, 3>(tile.weights, e + count);
+        }
+        UNROLL for (int i = 0; i < kLine; i += kQuad) multiply_quad(e + i, kEach);
+      }
+      for (; e + kQuad < count; e += kQuad) multiply_quad(e, kEach);
       multiply_quad(count - kQuad, kEach);
     }
     return true;

@@ -56,12 +56,24 @@ struct GatherBlocks {
       team.template columns<kTileRegisters>(width, [&]<int N>(Lanes<N>, int64_t c) {
         Vec<Acc<T>, N> sum{};
         for (int64_t tap = taps.begin; tap < taps.end; ++tap) {
-          const int64_t block = mirrored.length - 1 - tap;
-          sum = sum + load<N>(grad_out.row<T>(row + mirrored.start + tap) + block * width + c);
+          const int64_t from = row + mirrored.start + tap, block = mirrored.length - 1 - tap;
+          prefetch_below<N>(from, block * width + c);
+          sum = sum + load<N>(grad_out.row<T>(from) + block * width + c);
         }
         store_or_add(grad_x, grad_x.row<T>(row) + c, sum, accumulate);
       });
     });
+  }
+
+  // Blocks are read along a diagonal, which a CPU's prefetcher follows poorly.
+  template <int N>
+  KERNEL_INLINE void prefetch_below([[maybe_unused]] int64_t row,
+                                    [[maybe_unused]] int64_t column) const {
+#ifndef __CUDACC__
+    constexpr int64_t kRowsAhead = 4;
+    if constexpr (N * sizeof(T) >= 64)
+      prefetch_row(grad_out.row<T>(lesser(row + kRowsAhead, grad_out.rows - 1)) + column, N);
+#endif
   }
 };
 

@@ -50,7 +50,7 @@ struct Reduced : Team<T> {
 template <class T, Reduction kReduction, class Epilogue>
 void reduce_segments(Call& call, const Gather& gather, const Epilogue& epilogue,
                      const Dots& dots = {}) {
-  constexpr int64_t kSegmentsAhead = 6;
+  constexpr int64_t kSegmentsAhead = 12;
   const auto finish = [&](const Block& block, int64_t first_column, int64_t width) {
     const Epilogue local = epilogue;
     for (int64_t s = block.first; s < block.last; ++s) {

@@ -49,7 +49,7 @@ template <class T>
 KERNEL_INLINE void prefetch_row(const T* row, int64_t width) {
   const int64_t bytes = lesser<int64_t>(width * sizeof(T), 512);
   for (int64_t at = 0; at < bytes; at += 64)
-    __builtin_prefetch(reinterpret_cast<const char*>(row) + at, 1);
+    __builtin_prefetch(reinterpret_cast<const char*>(row) + at, 0, 1);
 }
 
 }  // namespace paddle_ops

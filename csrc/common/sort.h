@@ -6,8 +6,10 @@
 namespace paddle_ops {
 
 // Sorts `count` keys. Each distinct one goes to `distinct`, and order[offsets[i]:offsets[i + 1]]
-// says where it stood. Both are padded to the full count, with `keys.limit` and empty segments.
-void group_keys(Call& call, IndexList<int64_t> keys, int64_t count, int64_t* distinct,
+// says where it stood. CUDA pads both to the full count, with `keys.limit` and empty segments, so
+// that nobody has to wait for `distinct_count`.
+template <class Index>
+void group_keys(Call& call, IndexList<Index> keys, int64_t count, int64_t* distinct,
                 int64_t* offsets, int32_t* order, int64_t* distinct_count);
 
 // Sorts entries by `major` into keys.limit - 1 segments; the largest key marks slack.

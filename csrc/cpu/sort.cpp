@@ -78,60 +78,66 @@ void sort_digit(const Item<Key>* from, Item<Key>* to, int64_t count, int shift, 
 
 // Only the pass over the top bits moves items between cores. Its buckets are then sorted on their
 // own.
-template <class Key>
-int64_t sort_and_group(Call& call, const int64_t* keys, int64_t count, int bits, const Runs& runs) {
+template <class Key, class Index>
+int64_t sort_and_group(Call& call, const Index* keys, int64_t count, int bits, const Runs& runs) {
   const int top =
       std::clamp<int>(std::bit_width(uint64_t(count >> kBucketBits)), 0, lesser(bits, kDigitBits));
   const int low = bits - top, passes = ceil_div(low, kDigitBits);
   const int64_t buckets = 1 << top;
-  Item<Key>* sides[] = {call.scratch<Item<Key>>(count), call.scratch<Item<Key>>(count)};
+  Item<Key>* items = call.scratch<Item<Key>>(count);
   std::vector<int64_t> starts(buckets + 1, count), runs_before(buckets + 1, 0);
   counting_sort(
-      call, count, buckets, starts.data(), [=](int64_t i) { return keys[i] >> low; },
-      [to = sides[0], keys](int64_t i, int32_t rank) { to[rank] = {Key(keys[i]), int32_t(i)}; });
+      call, count, buckets, starts.data(), [=](int64_t i) { return int64_t(keys[i]) >> low; },
+      [=](int64_t i, int32_t rank) { items[rank] = {Key(keys[i]), int32_t(i)}; });
 
-  const Item<Key>* sorted = sides[passes % 2];
+  // Each worker sorts all its buckets through one spare, which so stays in its cache.
+  int64_t largest = 0;
+  for (int64_t b = 0; b < buckets; ++b) largest = greater(largest, starts[b + 1] - starts[b]);
+  const Schedule schedule(lesser(buckets, ceil_div(count, largest) * 2), 8.0 * count);
+  Item<Key>* spares = call.scratch<Item<Key>>(schedule.workers, largest);
   const auto for_buckets = [&](auto f) {
-    parallel_ranges(buckets, 8.0 * count / buckets, [&](int64_t first, int64_t last) {
-      for (int64_t bucket = first; bucket < last; ++bucket)
-        f(bucket, starts[bucket], starts[bucket + 1]);
+    schedule.run([&](int64_t task, int64_t worker) {
+      for (int64_t b = schedule.start(task, buckets); b < schedule.start(task + 1, buckets); ++b)
+        f(b, starts[b], starts[b + 1], worker);
     });
   };
-  for_buckets([&](int64_t bucket, int64_t begin, int64_t end) {
-    for (int pass = 0; pass < passes; ++pass) {
+  for_buckets([&](int64_t bucket, int64_t begin, int64_t end, int64_t worker) {
+    Item<Key>*from = items + begin, *to = spares + worker * largest;
+    const int64_t size = end - begin;
+    for (int pass = 0; pass < passes; ++pass, std::swap(from, to)) {
       const int shift = low * pass / passes;
-      sort_digit(sides[pass % 2] + begin, sides[1 - pass % 2] + begin, end - begin, shift,
-                 low * (pass + 1) / passes - shift);
+      sort_digit(from, to, size, shift, low * (pass + 1) / passes - shift);
     }
-    int64_t found = begin < end;
-    for (int64_t i = begin + 1; i < end; ++i) found += sorted[i].key != sorted[i - 1].key;
+    if (passes % 2) std::copy_n(from, size, to);
+    int64_t found = size > 0;
+    for (int64_t i = 1; i < size; ++i) found += from[i].key != from[i - 1].key;
     runs_before[bucket + 1] = found;
   });
   std::partial_sum(runs_before.begin(), runs_before.end(), runs_before.begin());
-  for_buckets([&](int64_t bucket, int64_t begin, int64_t end) {
-    Runs{runs}.write([=](int64_t i) { return sorted[i]; }, begin, end, runs_before[bucket]);
+  for_buckets([&](int64_t bucket, int64_t begin, int64_t end, int64_t) {
+    Runs{runs}.write([=](int64_t i) { return items[i]; }, begin, end, runs_before[bucket]);
   });
   return runs_before.back();
 }
 
 }  // namespace
 
-void group_keys(Call& call, IndexList<int64_t> keys, int64_t count, int64_t* distinct,
+template <class Index>
+void group_keys(Call& call, IndexList<Index> keys, int64_t count, int64_t* distinct,
                 int64_t* offsets, int32_t* order, int64_t* distinct_count) {
   const Runs runs{distinct, offsets, order};
   const auto in_place = [=](int64_t i) { return Item<int64_t>{keys.data[i], int32_t(i)}; };
   const int bits = std::bit_width(uint64_t(keys.limit - 1));
   offsets[0] = 0;
-  const int64_t found = std::is_sorted(keys.data, keys.data + count)
-                            ? runs.write(in_place, 0, count, 0)
-                        : bits <= 32 ? sort_and_group<uint32_t>(call, keys.data, count, bits, runs)
-                                     : sort_and_group<int64_t>(call, keys.data, count, bits, runs);
-  parallel_ranges(count - found, 4, [=](int64_t begin, int64_t end) {
-    std::fill(distinct + found + begin, distinct + found + end, keys.limit);
-    std::fill(offsets + found + begin + 1, offsets + found + end + 1, count);
-  });
-  *distinct_count = found;
+  *distinct_count = std::is_sorted(keys.data, keys.data + count) ? runs.write(in_place, 0, count, 0)
+                    : bits <= 32 ? sort_and_group<uint32_t>(call, keys.data, count, bits, runs)
+                                 : sort_and_group<int64_t>(call, keys.data, count, bits, runs);
 }
+
+template void group_keys(Call&, IndexList<int32_t>, int64_t, int64_t*, int64_t*, int32_t*,
+                         int64_t*);
+template void group_keys(Call&, IndexList<int64_t>, int64_t, int64_t*, int64_t*, int32_t*,
+                         int64_t*);
 
 void compress_keys(Call& call, Indices major, const int32_t* minor, int64_t count, int64_t* offsets,
                    int32_t* indices, int32_t* order) {

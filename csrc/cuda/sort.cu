@@ -81,7 +81,8 @@ struct FinishSegments {
 
 }  // namespace
 
-void group_keys(Call& call, IndexList<int64_t> keys, int64_t count, int64_t* distinct,
+template <class Index>
+void group_keys(Call& call, IndexList<Index> keys, int64_t count, int64_t* distinct,
                 int64_t* offsets, int32_t* order, int64_t* distinct_count) {
   const auto find_runs = [&]<class Key>(const Key* sorted) {
     run_cub(call, [&](void* scratch, size_t& bytes) {
@@ -95,6 +96,11 @@ void group_keys(Call& call, IndexList<int64_t> keys, int64_t count, int64_t* dis
     return find_runs(sort_keys<uint32_t>(call, keys, count, order));
   find_runs(sort_keys<uint64_t>(call, keys, count, order));
 }
+
+template void group_keys(Call&, IndexList<int32_t>, int64_t, int64_t*, int64_t*, int32_t*,
+                         int64_t*);
+template void group_keys(Call&, IndexList<int64_t>, int64_t, int64_t*, int64_t*, int32_t*,
+                         int64_t*);
 
 void compress_keys(Call& call, Indices major, const int32_t* minor, int64_t count, int64_t* offsets,
                    int32_t* indices, int32_t* order) {

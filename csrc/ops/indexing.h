@@ -104,11 +104,13 @@ inline void group_rows_out(const Tensor& distinct, const Tensor& offsets, const 
                            bool waits) {
   Call call(rows);
   const int64_t count = entry_count("rows", rows);
-  group_keys(call, call.indices<int64_t>("rows", rows, count, height, report_for(waits)), count,
-             call.index_output<int64_t>("distinct", distinct, count),
-             call.index_output<int64_t>("offsets", offsets, count + 1),
-             call.index_output<int32_t>("order", order, count),
-             call.index_output<int64_t>("count", distinct_count, 1));
+  call.dispatch_index([&]<class Index>() {
+    group_keys(call, call.indices<Index>("rows", rows, count, height, report_for(waits)), count,
+               call.index_output<int64_t>("distinct", distinct, count),
+               call.index_output<int64_t>("offsets", offsets, count + 1),
+               call.index_output<int32_t>("order", order, count),
+               call.index_output<int64_t>("count", distinct_count, 1));
+  });
 }
 
 PADDLE_OPS_KERNELS(library) {

@@ -104,15 +104,7 @@ class Update : public Call {
         gather_(make_gather(*this, values, offsets, order, std::nullopt, std::nullopt, 1, false)) {
     require(gather_.source.width == table_.width, "the gradient has width ", gather_.source.width,
             ", expected ", table_.width);
-    Segments& segments = gather_.segments;
-    rows_ = {index_array<int64_t>("rows", rows, segments.count), table_.rows};
-    if constexpr (!kOnGpu) {
-      // The padding after the distinct rows is cheap to drop where the offsets can be read.
-      const int64_t used = segments.offsets[segments.count];
-      segments.count = std::lower_bound(segments.offsets, segments.offsets + segments.count, used) -
-                       segments.offsets;
-      validate("rows", rows_, segments.count);
-    }
+    rows_ = indices<int64_t>("rows", rows, gather_.segments.count, table_.rows);
   }
 
   Matrix state(const char* name, const OptionalTensor& tensor) {

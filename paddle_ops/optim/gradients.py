@@ -8,7 +8,7 @@ from torch import Tensor
 from paddle_ops._checks import check_floats, check_like
 from paddle_ops.rows.selected_rows import SelectedRows
 from paddle_ops.segments.checked import checked_indices
-from paddle_ops.segments.group import Groups, group_padded
+from paddle_ops.segments.group import Groups, find_groups
 
 
 def as_selected_rows(sparse: Tensor) -> SelectedRows:
@@ -28,7 +28,7 @@ def grouped_gradient(param: Tensor, grad: Tensor) -> tuple[Tensor, Groups]:
     check_floats("the parameter", param)
     if grad.is_sparse:
         selected = as_selected_rows(grad)
-        values, (groups, _) = selected.values, group_padded(selected.rows, len(param))
+        values, groups = selected.values, find_groups(selected.rows, len(param))
     else:
         values = torch.atleast_1d(grad)
         offsets = torch.arange(len(values) + 1, device=values.device)

@@ -11,7 +11,7 @@ from paddle_ops._extension import declare_kernel
 from paddle_ops._function import Function, Saved
 from paddle_ops._operator import Operator, is_plain
 from paddle_ops._strides import row_major, shares_memory
-from paddle_ops.segments.group import Groups, group_padded
+from paddle_ops.segments.group import Groups, find_groups
 
 _COMMON = (
     "Tensor(a!) table, Tensor values, Tensor rows, Tensor offsets, Tensor? order, bool lazy, "
@@ -62,7 +62,7 @@ def update_table(
 
 
 def add_rows_(table: Tensor, values: Tensor, rows: Tensor, alpha: float) -> None:
-    groups, _ = group_padded(rows, table.shape[0])
+    groups = find_groups(rows, table.shape[0])
     update_table(
         sgd_out, table, values, groups, True, False, None, -alpha, 0.0, None, 0.0, 0.0, False
     )
@@ -80,7 +80,7 @@ class AddRows(Function):
     def allocate(
         values: Tensor, dense: Tensor | None, rows: Tensor, height: int, alpha: float
     ) -> Tensor:
-        return values.new_empty((height, *values.shape[1:]))
+        return values.new_empty(height, *values.shape[1:])
 
     @staticmethod
     def compute(

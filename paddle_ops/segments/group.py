@@ -28,28 +28,33 @@ class Groups(NamedTuple):
 
 def _allocate(rows: Tensor, distinct: int) -> tuple[Tensor, Tensor, Tensor]:
     check_entry_count("rows", rows)
-    order = rows.new_empty(rows.shape, dtype=torch.int32)
-    return rows.new_empty((distinct,)), rows.new_empty((distinct + 1,)), order
+    return (
+        rows.new_empty(distinct, dtype=torch.int64),
+        rows.new_empty(distinct + 1, dtype=torch.int64),
+        rows.new_empty(*rows.shape, dtype=torch.int32),
+    )
 
 
-def group_padded(rows: Tensor, height: int, waits: bool = False) -> tuple[Groups, Tensor]:
-    """Groups padded with empty ones to the number of ids, and their count, left on the device."""
-    out, count = _allocate(rows, rows.shape[0]), rows.new_empty((1,))
-    _group_out(*out, count, rows.contiguous(), height, waits)
-    return Groups(*out), count
+def find_groups(rows: Tensor, height: int, waits: bool = False) -> Groups:
+    """Unless it `waits` for their number, CUDA pads the groups with empty ones, one for each id."""
+    distinct, offsets, order = _allocate(rows, rows.shape[0])
+    count = offsets.new_empty(1)
+    _group_out(distinct, offsets, order, count, rows.contiguous(), height, waits)
+    if waits or rows.is_cpu:
+        found = int(count)
+        return Groups(distinct.resize_(found), offsets.resize_(found + 1), order)
+    return Groups(distinct, offsets, order)
 
 
 class GroupRows(Function):
-    """The fields of `Groups` for int64 ids. Their size depends on the data, so CUDA waits."""
+    """The fields of `Groups`. Their size depends on the data, so CUDA waits."""
 
     schema = "group_rows(Tensor rows, SymInt height) -> (Tensor, Tensor, Tensor)"
 
     @classmethod
-    def run(cls, *args: Any) -> tuple[Tensor, Tensor, Tensor | None]:
+    def run(cls, *args: Any) -> tuple[Tensor | None, ...]:
         rows, height = args
-        groups, count = group_padded(rows, height, waits=True)
-        distinct = int(count)
-        return groups.rows.resize_(distinct), groups.offsets.resize_(distinct + 1), groups.order
+        return tuple(find_groups(rows, height, waits=True))
 
     @classmethod
     def fake(cls, *args: Any) -> tuple[Tensor, Tensor, Tensor]:

@@ -11,7 +11,7 @@ import torch
 
 from paddle_ops import SelectedRows, SparseMatrix, sequence_conv
 from paddle_ops._operator import OPERATORS
-from paddle_ops.segments.group import group_padded
+from paddle_ops.segments.group import find_groups
 from tests.contract.case import Case, assert_identical
 from tests.contract.recording import copied, recorded_calls
 from tests.contract.sample import Sample
@@ -32,7 +32,7 @@ HARMLESS = ("winners", "minor")
 def kernel_calls():
     """The table's calls, and those that only optimizers or an unobserved backward make."""
     s = Sample()
-    groups, _ = group_padded(s["ids"], s.height)
+    groups = find_groups(s["ids"], s.height)
     step = [s["table"], s["x"], *groups, False, False, 7, 0.1, 0.01]
     state, pattern = s["table"].abs(), s.coo.pattern[:3]
     both = [s["values"], s["pooled"], s["pooled"], s["table"], *pattern, s["values"], 1]

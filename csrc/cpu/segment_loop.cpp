@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "cpu/column.h"
 #include "cpu/tile.h"
 
 namespace paddle_ops {
@@ -16,16 +17,19 @@ constexpr int64_t kFarBytes = 24 << 20;    // More than all of L3 can be trusted
 constexpr int64_t kSegmentCost = 4;        // Starting and storing a segment, in entries.
 constexpr int64_t kEntryCost = 8;          // Fetching an entry's index and weight, in elements.
 constexpr int64_t kFewestShares = 8;       // The segments that a thread's work must be cut into.
+constexpr int64_t kChunksInPlace = 8;      // The size of a block that needs no workspace.
 
 template <class T>
 using TileChooser = TileShape<T> (*)(int64_t, int64_t);
 
 template <class T>
-TileChooser<T> chooser_for(Reduction reduction, bool dots, bool masked) {
+TileChooser<T> chooser_for(Reduction reduction, bool dots, bool masked, int64_t width) {
   if (reduction == Reduction::kMax) return choose_tile<T, kMax>;
   if (masked) return dots ? choose_tile<T, kDot | kMasked> : choose_tile<T, kSum | kMasked>;
-  if (reduction == Reduction::kNone) return choose_tile<T, kDot>;
-  return dots ? choose_tile<T, kSum | kDot> : choose_tile<T, kSum>;
+  if (reduction == Reduction::kNone)
+    return width == 1 ? choose_column<T, kDot> : choose_tile<T, kDot>;
+  if (dots) return choose_tile<T, kSum | kDot>;
+  return width == 1 ? choose_column<T, kSum> : choose_tile<T, kSum>;
 }
 
 template <class T>
@@ -40,7 +44,7 @@ class Loop {
 
   // Whatever form the entries come in, the tiles get them as plain arrays.
   struct alignas(64) Workspace {
-    A weights[kChunk], dots[kChunk], unfolded[kChunk * 16 / sizeof(A)];
+    A weights[kChunk + kLookahead], dots[kChunk], unfolded[kChunk * 16 / sizeof(A)];
     int32_t rows[kChunk + kLookahead], positions[kChunk + kLookahead];
     std::optional<Prefetch> prefetch;  // What suited the last block, whose rows are still in L1.
   };
@@ -56,8 +60,12 @@ class Loop {
         dots_(dots),
         first_column_(first_column),
         width_(gather.source.width) {
-    const auto choose = chooser_for<T>(reduction, dots.out, bool(gather.winners));
     const int64_t head_width = gather.head_width();
+    const auto choose = chooser_for<T>(reduction, dots.out, bool(gather.winners), head_width);
+    const bool reads_in_place = std::is_same_v<T, A> && gather.heads == 1 && gather.rows &&
+                                gather.weights && reduction == Reduction::kSum && !dots.out &&
+                                !gather.winners;
+    block_entries_ = reads_in_place ? kChunksInPlace * kChunk : kChunk;
     sink_.direct.streams &= head_width * sizeof(T) % 64 == 0;
     for (int64_t column = 0; column < head_width; column += shapes_.back().columns) {
       shapes_.push_back(choose(head_width, head_width - column));
@@ -178,13 +186,18 @@ class Loop {
     return {0, 0, from<A>(block.values, row, 0), from<int32_t>(block.entries, row, 0)};
   }
 
-  // A block holds at most kChunk entries, or one long segment.
+  // A block holds short segments, or one long one. Near the end of the lists it fits a workspace.
   int64_t end_of_block(int64_t first, int64_t stop) const {
     const int64_t* offsets = segments_.offsets;
-    const int64_t limit = offsets[first] + kChunk;
+    const int64_t begin = offsets[first];
+    const int64_t limit =
+        greater(begin + kChunk, lesser(begin + block_entries_, segments_.entries - kLookahead));
     int64_t last = first + 1;
-    while (last + 8 <= stop && offsets[last + 8] <= limit) last += 8;
-    while (last < stop && offsets[last + 1] <= limit) ++last;
+    if (offsets[last] - begin > kChunk) return last;
+    const auto fits = [&](int64_t count) {
+      return last + count <= stop && offsets[last + count] <= lesser(limit, offsets[last] + kChunk);
+    };
+    while (fits(1)) last += fits(16) ? 16 : 1;
     return last;
   }
 
@@ -250,14 +263,17 @@ class Loop {
   const int32_t* as_array(const Indices& list, int32_t* buffer, int64_t begin, int64_t count,
                           int32_t start) const {
     if (!list) {
-      std::iota(buffer, buffer + count + kLookahead, start);
-    } else if (begin + count + kLookahead <= segments_.entries) {
+      std::iota(buffer, buffer + count, start);
+    } else if (has_lookahead(begin + count)) {
       return list.data + begin;
     } else {
-      std::fill_n(std::copy_n(list.data + begin, count, buffer), kLookahead, 0);
+      std::copy_n(list.data + begin, count, buffer);
     }
+    std::fill_n(buffer + count, kLookahead, 0);
     return buffer;
   }
+
+  bool has_lookahead(int64_t end) const { return end + kLookahead <= segments_.entries; }
 
   const A* weights(A* __restrict buffer, int64_t begin, int64_t count, int64_t head) const {
     const T* all = static_cast<const T*>(gather_.weights);
@@ -272,12 +288,13 @@ class Loop {
         store(buffer + e, load<1>(all + (begin + e) * heads + head));
     } else {
       if constexpr (std::is_same_v<T, A>) {
-        if (!gather_.negated) return all + begin;
+        if (!gather_.negated && has_lookahead(begin + count)) return all + begin;
       }
       Team<T>{}.columns(
           count, [&]<int N>(Lanes<N>, int64_t e) { store(buffer + e, load<N>(all + begin + e)); });
     }
     if (gather_.negated) std::transform(buffer, buffer + count, buffer, std::negate<>());
+    std::fill_n(buffer + count, kLookahead, A(0));
     return buffer;
   }
 
@@ -318,6 +335,7 @@ class Loop {
   Sink sink_;
   const Dots& dots_;
   const int64_t first_column_, width_;
+  int64_t block_entries_;
   std::vector<TileShape<T>> shapes_;
   mutable std::atomic<bool> found_invalid_ = false;
 };

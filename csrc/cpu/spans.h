@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "common/spans.h"
+#include "cpu/prefetch.h"
 
 namespace paddle_ops {
 
@@ -16,6 +17,19 @@ struct ColumnSpan {
   Indices order;
   int64_t column;
 
+  // The first sweep of a chunk has too little arithmetic to hide its loads, so the last sweep of
+  // the chunk before starts them.
+  struct LastVisit {
+    Place<T, N> place;
+    int64_t rows_ahead;
+
+    KERNEL_INLINE V read(const Matrix& from, Acc<T> fill) const {
+      prefetch<N * sizeof(T), Prefetch::kToL2>(from.row<T>(place.row) + place.column,
+                                               rows_ahead * from.stride);
+      return place.read(from, fill);
+    }
+  };
+
   template <class F>
   KERNEL_INLINE void each(F f) const {
     for (int64_t e = chunk.begin; e < chunk.end; ++e) f(Place<T, N>{order[e], column});
@@ -23,7 +37,8 @@ struct ColumnSpan {
 
   template <class F>
   KERNEL_INLINE void rewrite(const Matrix& out, F f) const {
-    each([&](const Place<T, N>& at) { at.write(out, f(at)); });
+    const int64_t ahead = order ? 0 : greater<int64_t>(chunk.length(), 8);
+    each([&](const Place<T, N>& at) { at.write(out, f(LastVisit{at, ahead})); });
   }
 
   template <class Combine>

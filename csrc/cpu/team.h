@@ -1,6 +1,7 @@
 // The CPU's answer to a group of GPU lanes: one thread that sweeps a row with SIMD registers.
 #pragma once
 
+#include "cpu/prefetch.h"
 #include "cpu/vector.h"
 
 namespace paddle_ops {
@@ -43,13 +44,5 @@ struct Team {
   // The sum of `value` over the team.
   KERNEL_INLINE Acc<T> total(Acc<T> value) const { return value; }
 };
-
-// Starts loading a row ahead of its use. The hardware takes over on long ones.
-template <class T>
-KERNEL_INLINE void prefetch_row(const T* row, int64_t width) {
-  const int64_t bytes = lesser<int64_t>(width * sizeof(T), 512);
-  for (int64_t at = 0; at < bytes; at += 64)
-    __builtin_prefetch(reinterpret_cast<const char*>(row) + at, 0, 1);
-}
 
 }  // namespace paddle_ops

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "common/views.h"
+#include "cpu/prefetch.h"
 #include "cpu/vector.h"
 
 namespace paddle_ops {
@@ -13,18 +14,6 @@ enum Step : unsigned { kSum = 1, kDot = 2, kMax = 4, kMasked = 8 };
 
 inline constexpr int kLookahead = 32;  // No prefetch looks further ahead, in entries.
 
-// L2 can wait for more lines at once, which pays for rows from far away.
-enum class Prefetch { kNone, kToL1, kToL2 };
-
-// The offset may come from an index that is not checked yet, so no pointer is formed from it.
-template <int kBytes, int kLocality, class T>
-KERNEL_INLINE void prefetch_tile(const T* base, int64_t offset) {
-  const uintptr_t address = uintptr_t(base) + offset * sizeof(T);
-  UNROLL for (int byte = 0; byte < kBytes; byte += 64) {
-    __builtin_prefetch(reinterpret_cast<const void*>(address + byte), 0, kLocality);
-  }
-}
-
 // Entries count from the block's first. All pointers already point at the tile's first column.
 template <class T>
 struct Tile {
@@ -32,7 +21,7 @@ struct Tile {
 
   const int64_t* bounds;  // [segments + 1]
   int64_t segments;
-  const int32_t *rows, *positions;  // Readable kLookahead entries past the end.
+  const int32_t *rows, *positions;  // Like `weights`, readable kLookahead entries past the end.
   Matrix source;
   Prefetch prefetch;
 
@@ -173,8 +162,8 @@ template <class T, unsigned kSteps, int kLanes, int kRegisters>
           lane_columns<Int, kLanes>());
   const auto weight_of = [&](int64_t e) {
     if (!scattered) return tile.weights[e];
-    if (prefetches) prefetch_tile<1, 3>(tile.weights, tile.positions[e + kLookahead]);
-    if constexpr (kSteps & kDot) prefetch_tile<1, 3>(tile.scattered_dots, tile.positions[e]);
+    if (prefetches) prefetch<1>(tile.weights, tile.positions[e + kLookahead]);
+    if constexpr (kSteps & kDot) prefetch<1>(tile.scattered_dots, tile.positions[e]);
     return tile.weights[uint32_t(tile.positions[e])];
   };
   const int64_t base = tile.bounds[0];
@@ -196,11 +185,11 @@ template <class T, unsigned kSteps, int kLanes, int kRegisters>
     const auto visit = [&](V* sum) {
       const T* row = tile.source.template row<T>(uint32_t(tile.rows[e]));
       if (prefetches && !kIsNarrow && tile.prefetch == Prefetch::kToL2) {
-        prefetch_tile<kTileBytes, 2>(tile.source.template row<T>(0),
-                                     tile.rows[e + kFarAhead] * tile.source.stride);
+        prefetch<kTileBytes, Prefetch::kToL2>(tile.source.template row<T>(0),
+                                              tile.rows[e + kFarAhead] * tile.source.stride);
       } else if (prefetches) {
-        prefetch_tile<kTileBytes, 3>(tile.source.template row<T>(0),
-                                     tile.rows[e + kNearAhead] * tile.source.stride);
+        prefetch<kTileBytes>(tile.source.template row<T>(0),
+                             tile.rows[e + kNearAhead] * tile.source.stride);
       }
       const auto counted = [&](const V& term, int r) {
         if constexpr (kSteps & kMasked) {
@@ -289,66 +278,6 @@ bool run_tile(const Tile<T>& tile) {
   });
 }
 
-// For a single column, lanes go across the entries instead: all products first, then the sums.
-template <class T>
-[[gnu::flatten]] bool sum_column(const Tile<T>& given) {
-  using A = Acc<T>;
-  constexpr int kQuad = 16 / sizeof(A), kLine = 64 / sizeof(A), kLanes = kRegisterLanes<A>;
-  const Tile<T> tile = given;
-  const int64_t base = tile.bounds[0], count = tile.bounds[tile.segments] - base;
-  A* products = tile.unfolded;
-  const auto all_below = [&](const int32_t* indices, uint32_t limit) {
-    return count == 0 || uint32_t(largest_unsigned(indices, count)) < limit;
-  };
-  const bool is_valid = with_flag<true>(tile.scattered, [&](auto scattered) {
-    if (!all_below(tile.rows, tile.row_limit)) return false;
-    if (scattered && !all_below(tile.positions, tile.position_limit)) return false;
-    const auto value_of = [&](int64_t e) {
-      return load<1>(tile.source.template row<T>(uint32_t(tile.rows[e]))).part[0];
-    };
-    const auto weight_of = [&](int64_t e) {
-      return tile.weights[scattered ? uint32_t(tile.positions[e]) : e];
-    };
-    const auto multiply_quad = [&]<int... I>(int64_t e, std::integer_sequence<int, I...>) {
-      using R = Register<A, kQuad>;
-      simd::write(products + e, R{value_of(e + I)...} * R{weight_of(e + I)...});
-    };
-    constexpr auto kEach = std::make_integer_sequence<int, kQuad>();
-    if (count < kQuad) {
-      for (int64_t e = 0; e < count; ++e) products[e] = value_of(e) * weight_of(e);
-    } else {
-      int64_t e = 0;
-      for (; e + kLine < count; e += kLine) {
-        // The next block's check would otherwise wait for its indices with nothing to do.
-        prefetch_tile<1, 3>(tile.rows, e + count);
-        if (scattered) {
-          prefetch_tile<1, 3>(tile.positions, e + count);
-        } else {
-          prefetch_tile<1, 3>(tile.weights, e + count);
-        }
-        UNROLL for (int i = 0; i < kLine; i += kQuad) multiply_quad(e + i, kEach);
-      }
-      for (; e + kQuad < count; e += kQuad) multiply_quad(e, kEach);
-      multiply_quad(count - kQuad, kEach);
-    }
-    return true;
-  });
-  if (!is_valid) return false;
-
-  for (int64_t s = 0; s < tile.segments; ++s) {
-    const A *at = products + (tile.bounds[s] - base), *end = products + (tile.bounds[s + 1] - base);
-    Vec<A, kLanes> sum{};
-    for (; end - at > kLanes; at += kLanes) sum = sum + load<kLanes>(at);
-    const auto total = fold(sum + keep_first(load<kLanes>(at), end - at, A(0)), Plus{});
-    if (tile.rounds) {
-      store(tile.results.template row<T>(s), total);
-    } else {
-      store(tile.results.template row<A>(s), total);
-    }
-  }
-  return true;
-}
-
 // The next tile of a row: its kernel, and the columns that it covers.
 template <class T>
 struct TileShape {
@@ -363,9 +292,6 @@ inline constexpr int kWidestLanes =
 // Takes the widest registers that fit in `width`, and as many as `remaining` columns need.
 template <class T, unsigned kSteps, int kLanes = kWidestLanes<T, kSteps>>
 TileShape<T> choose_tile(int64_t width, int64_t remaining) {
-  if constexpr (kSteps == kSum && kLanes == 1) {
-    if (width == 1) return {sum_column<T>, 1, 0, 0};
-  }
   if constexpr (kLanes > 1) {
     if (width < kLanes)
       return choose_tile<T, kSteps, kLanes / 2 < 4 ? 1 : kLanes / 2>(width, remaining);

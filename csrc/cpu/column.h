@@ -1,0 +1,138 @@
+// The tile kernels for a single column, whose lanes go across the entries.
+#pragma once
+
+#include "cpu/tile.h"
+
+namespace paddle_ops {
+
+template <int N>
+KERNEL_INLINE bool all_below(const int32_t* indices, uint32_t limit) {
+#if defined(__AVX512F__)
+  if constexpr (N == 8)
+    return !_mm256_cmpge_epu32_mask(simd::read<__m256i>(indices), _mm256_set1_epi32(limit));
+#endif
+  const auto is_beyond = simd::read<Register<uint32_t, N>>(indices) >= limit;
+#if defined(__AVX2__)
+  if constexpr (N == 8) return !_mm256_movemask_ps(__m256(is_beyond));
+#endif
+  const auto words = simd::bits_as<std::array<uint64_t, N / 2>>(is_beyond);
+  uint64_t any = 0;
+  UNROLL for (int i = 0; i < N / 2; ++i) any |= words[i];
+  return !any;
+}
+
+// base[indices[i] * stride] in lane i. This beats the gather instructions of AVX2 and AVX-512.
+template <int N, class T>
+KERNEL_INLINE Vec<Acc<T>, N> gather_lanes(const T* base, const int32_t* indices, int64_t stride) {
+  static_assert(std::endian::native == std::endian::little);
+  // Loads are the limit, so each takes two indices. The compiler would split them again.
+  uint64_t pairs[N / 2];
+  UNROLL for (int i = 0; i < N / 2; ++i) {
+    pairs[i] = simd::read<uint64_t>(indices + 2 * i);
+    asm("" : "+r"(pairs[i]));
+  }
+  return [&]<int... I>(std::integer_sequence<int, I...>) {
+    return Vec<Acc<T>, N>{Register<Acc<T>, N>{
+        load<1>(base + int64_t(uint32_t(pairs[I / 2] >> I % 2 * 32)) * stride).part[0]...}};
+  }(std::make_integer_sequence<int, N>());
+}
+
+// Reads a register's worth of a block's entries at a time. At the end of a segment that includes
+// entries of later ones, which the caller must drop.
+template <class T, bool kAdjacent>
+struct ColumnReader {
+  static constexpr int N = lesser<int>(kRegisterLanes<Acc<T>>, 8);
+  static_assert(N <= kLookahead);
+  const T* source;
+  const int32_t* rows;
+  int64_t stride;
+  uint32_t row_limit;
+
+  KERNEL_INLINE explicit ColumnReader(const Tile<T>& tile)
+      : source(tile.source.template row<T>(0)),
+        rows(tile.rows),
+        stride(tile.source.stride),
+        row_limit(tile.row_limit) {}
+
+  KERNEL_INLINE bool is_valid(int64_t e) const { return all_below<N>(rows + e, row_limit); }
+  KERNEL_INLINE Vec<Acc<T>, N> operator[](int64_t e) const {
+    return gather_lanes<N>(source, rows + e, kAdjacent ? 1 : stride);
+  }
+};
+
+template <class T, bool kAdjacent, bool kScattered>
+[[gnu::flatten, gnu::noinline]] bool sum_column(const Tile<T>& tile) {
+  using A = Acc<T>;
+  const ColumnReader<T, kAdjacent> column(tile);
+  constexpr int N = decltype(column)::N;
+  const A* weights = tile.weights;
+  const int32_t* positions = tile.positions;
+  const uint32_t position_limit = tile.position_limit;
+  const auto is_valid = [&](int64_t e) {
+    return column.is_valid(e) && (!kScattered || all_below<N>(positions + e, position_limit));
+  };
+  const auto products = [&](int64_t e) {
+    return column[e] *
+           (kScattered ? gather_lanes<N>(weights, positions + e, 1) : load<N>(weights + e));
+  };
+  const int64_t *bounds = tile.bounds, base = bounds[0], segments = tile.segments;
+  const Matrix results = tile.results;
+  const bool rounds = !std::is_same_v<T, A> && tile.rounds;
+  for (int64_t s = 0, e = 0; s < segments; ++s) {
+    const int64_t end = bounds[s + 1] - base;
+    Vec<A, N> sum{};
+    for (; end - e > N; e += N) {
+      if (!is_valid(e)) [[unlikely]]
+        return false;
+      sum = sum + products(e);
+    }
+    if (e < end) {
+      if (!is_valid(e)) [[unlikely]]
+        return false;
+      sum = sum + keep_first(products(e), end - e, A(0));
+    }
+    const auto total = fold(sum, Plus{});
+    rounds ? store(results.row<T>(s), total) : store(results.row<A>(s), total);
+    e = end;
+  }
+  return true;
+}
+
+template <class T, bool kAdjacent>
+[[gnu::flatten, gnu::noinline]] bool dot_column(const Tile<T>& tile) {
+  const ColumnReader<T, kAdjacent> column(tile);
+  constexpr int N = decltype(column)::N;
+  const int64_t *bounds = tile.bounds, base = bounds[0], segments = tile.segments;
+  const int64_t count = bounds[segments] - base;
+  const Matrix held = tile.held;
+  Acc<T>* dots = tile.dots;
+  for (int64_t s = 0; s < segments; ++s) {
+    const auto factor = splat<N>(load<1>(held.row<T>(s)).part[0]);
+    // What a register writes past its segment, the next segment overwrites.
+    for (int64_t e = bounds[s] - base, end = bounds[s + 1] - base; e < end; e += N) {
+      if (!column.is_valid(e)) [[unlikely]]
+        return false;
+      const auto products = column[e] * factor;
+      e + N <= count ? store(dots + e, products) : store_first(dots + e, products, count - e);
+    }
+  }
+  return true;
+}
+
+template <class T, unsigned kStep>
+bool run_column(const Tile<T>& tile) {
+  return with_flag<true>(tile.source.stride == 1, [&](auto adjacent) {
+    if constexpr (kStep == kDot) return dot_column<T, adjacent>(tile);
+    if constexpr (std::is_same_v<T, Acc<T>>) {
+      if (tile.scattered) return sum_column<T, adjacent, true>(tile);
+    }
+    return sum_column<T, adjacent, false>(tile);
+  });
+}
+
+template <class T, unsigned kStep>
+TileShape<T> choose_column(int64_t, int64_t) {
+  return {run_column<T, kStep>, 1, 0, 0};
+}
+
+}  // namespace paddle_ops

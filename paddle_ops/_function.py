@@ -77,25 +77,26 @@ class Function(torch.autograd.Function):
     def fake(cls, *args: Any) -> Any:
         return cls.allocate(*args)
 
-    # torch calls the next three through the class. The last argument says how to run the operator:
-    # the kernel itself, or the rest of the dispatcher.
+    # torch calls the next three through the class. It spends time on every argument, so all but the
+    # operands come as one. `run` is the kernel itself, or the rest of the dispatcher.
     @classmethod
-    def forward(cls, ctx: Any, *args: Any) -> Any:
-        *operands, run = args
-        result = run(*operands)
+    def forward(cls, ctx: Any, *given: Any) -> Any:
+        *args, (others, run) = given
+        args += others
+        result = run(*args)
         outputs = result if isinstance(result, tuple) else (result,)
         kept = None if cls.keeps_output is None else outputs[cls.keeps_output]
         if forward_ad._current_level >= 0:
-            ctx.save_for_forward(*[operands[i] for i in cls.tensor_positions], kept)
-        ctx.rows = (operands[0] if operands[0] is not None else operands[1]).shape[0]
+            ctx.save_for_forward(*[args[i] for i in cls.tensor_positions], kept)
+        rows = (args[0] if args[0] is not None else args[1]).shape[0]
         for i in cls._unneeded(ctx.needs_input_grad):
-            operands[i] = None
+            args[i] = None
         tensors = []
         for i in cls.tensor_positions:
-            tensors.append(operands[i])
-            operands[i] = None
+            tensors.append(args[i])
+            args[i] = None
         ctx.save_for_backward(*tensors, kept)
-        ctx.operands, ctx.extra_outputs = operands, len(outputs) - 1
+        ctx.args, ctx.rows, ctx.extra_outputs = args, rows, len(outputs) - 1
         ctx.set_materialize_grads(False)
         return result
 
@@ -132,7 +133,7 @@ class Function(torch.autograd.Function):
 
     @classmethod
     def _restore(cls, ctx: Any, saved: Sequence[Any]) -> tuple[list[Any], Any]:
-        args = list(ctx.operands)
+        args = list(ctx.args)
         for i, tensor in zip(cls.tensor_positions, saved):
             args[i] = tensor
         return args, saved[-1]

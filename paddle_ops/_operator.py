@@ -101,7 +101,7 @@ class Operator:
         if not is_plain(*operands):
             return self.op(*args)
         if needs_derivative(*operands):
-            return self._apply(*args, self._run)
+            return self._apply(*operands, (args[self._operands :], self._run))
         return self._run(*args)
 
     def into(self, out: Tensor, shape: tuple[int, ...], accumulate: bool, *args: Any) -> None:
@@ -140,10 +140,11 @@ class Operator:
         operands = args[: self._operands]
         if forward_ad._current_level < 0 and not needs_derivative(*operands):
             return redispatch(*args)
+        others = args[self._operands :], redispatch
         if not torch._C._are_functorch_transforms_active():
-            return self._apply(*args, redispatch)
+            return self._apply(*operands, others)
         with enable_single_level_autograd_function():
-            return self._single_level.apply(*args, redispatch)
+            return self._single_level.apply(*operands, others)
 
     def _vmap_rule(self, info: Any, in_dims: tuple[int | None, ...], *args: Any) -> Any:
         """One call per sample, since each may have its own segments."""

@@ -12,7 +12,7 @@ def row_major(x: Tensor) -> Tensor:
     if x.is_contiguous() or (x.dim() == 2 and x.stride(1) == 1):
         return x
     if x.dim() == 2 and x.stride(0) == 1:
-        copy = x.new_empty(x.shape)
+        copy = x.new_empty(*x.shape)
         transpose_out(copy, x.T)
         return copy
     return x.contiguous()

@@ -29,7 +29,7 @@ class CheckedIndices(Function):
     @staticmethod
     def allocate(indices: Tensor, limit: int, name: str, waits: bool, wide: bool) -> Tensor:
         check_entry_count(name, indices)
-        return indices.new_empty(indices.shape, dtype=torch.int64 if wide else torch.int32)
+        return indices.new_empty(*indices.shape, dtype=torch.int64 if wide else torch.int32)
 
     @staticmethod
     def compute(out: Tensor, indices: Tensor, limit: int, name: str, waits: bool, _: bool) -> None:
@@ -43,7 +43,7 @@ class CheckedOffsets(Function):
 
     @staticmethod
     def allocate(offsets: Tensor, *_: object) -> Tensor:
-        return offsets.new_empty(offsets.shape, dtype=torch.int64)
+        return offsets.new_empty(*offsets.shape, dtype=torch.int64)
 
     @staticmethod
     def compute(out: Tensor, offsets: Tensor, entries: int, name: str, waits: bool) -> None:

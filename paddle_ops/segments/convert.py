@@ -10,7 +10,7 @@ from paddle_ops._extension import declare_kernel
 from paddle_ops._function import Function
 from paddle_ops._operator import Operator
 from paddle_ops._reuse import Store
-from paddle_ops.segments.layout import SEGMENTS, Segments
+from paddle_ops.segments.layout import SEGMENTS, Segments, row_count
 
 _coordinates_out = declare_kernel(
     "coordinates_out",
@@ -29,7 +29,7 @@ class Coordinates(Function):
 
     @staticmethod
     def allocate(offsets: Tensor, indices: Tensor, *_: object) -> tuple[Tensor, Tensor]:
-        return indices.new_empty(indices.shape), indices.new_empty(indices.shape)
+        return indices.new_empty(*indices.shape), indices.new_empty(*indices.shape)
 
     @staticmethod
     def compute(out: tuple[Tensor, Tensor], *pattern: Any) -> None:
@@ -45,7 +45,7 @@ class Compress(Function):
     @staticmethod
     def allocate(rows: Tensor, columns: Tensor, height: int) -> tuple[Tensor, Tensor, Tensor]:
         offsets = rows.new_empty((height + 1,), dtype=torch.int64)
-        return offsets, rows.new_empty(rows.shape), rows.new_empty(rows.shape)
+        return offsets, rows.new_empty(*rows.shape), rows.new_empty(*rows.shape)
 
     @staticmethod
     def compute(out: tuple[Tensor, ...], rows: Tensor, columns: Tensor, height: int) -> None:
@@ -97,7 +97,7 @@ class RowLengths(Function):
 
     @staticmethod
     def allocate(*pattern: Any) -> Tensor:
-        return pattern[0].new_empty(Segments(*pattern).shape[:1])
+        return pattern[0].new_empty(row_count(*pattern))
 
     @staticmethod
     def compute(out: Tensor, *pattern: Any) -> None:

@@ -47,4 +47,9 @@ class Segments(NamedTuple):
         return Segments(self.offsets, self.indices, self.order, self.minor, not self.transposed)
 
 
+def row_count(offsets: Tensor, _: object, __: object, minor: int, transposed: bool) -> int:
+    """`Segments(...).shape[0]`, in a third of the time."""
+    return minor if transposed else offsets.shape[0] - 1
+
+
 SEGMENTS = "Tensor offsets, Tensor? indices, Tensor? order, SymInt minor, bool transposed"

@@ -11,7 +11,7 @@ from paddle_ops._function import Function, Saved
 from paddle_ops._operator import Operator
 from paddle_ops._strides import optional_rows, row_major
 from paddle_ops.segments.convert import by_rows
-from paddle_ops.segments.layout import SEGMENTS, Pooling, Segments
+from paddle_ops.segments.layout import SEGMENTS, Pooling, Segments, row_count
 from paddle_ops.segments.loop import segment_max_out, segment_sum_out
 
 _expand_out = declare_kernel(
@@ -34,7 +34,8 @@ class SegmentReduce(Function):
     def allocate(
         x: Tensor, winners: Tensor | None, pooling: int, fill: float, *segments: Any
     ) -> Tensor:
-        return x.new_empty((Segments(*segments).shape[0], *x.shape[1:]))
+        _, *sizes = x.shape
+        return x.new_empty(row_count(*segments), *sizes)
 
     @staticmethod
     def compute(
@@ -77,7 +78,8 @@ class SegmentExpand(Function):
     def allocate(
         x: Tensor, added: Tensor | None, winners: Tensor | None, pooling: int, entries: int, *_: Any
     ) -> Tensor:
-        return x.new_empty((entries, *x.shape[1:]))
+        _, *sizes = x.shape
+        return x.new_empty(entries, *sizes)
 
     @staticmethod
     def compute(
@@ -153,4 +155,6 @@ def even_offsets(count: int, length: int, device: torch.device) -> Tensor:
 
 def column_sums(x: Tensor) -> Tensor:
     """`x.sum(0)`, but the same for any number of threads."""
+    if x.shape[0] == 1:
+        return x.sum(0)
     return segment_sum(x, Segments(even_offsets(1, x.shape[0], x.device))).squeeze(0)

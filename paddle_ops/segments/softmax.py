@@ -24,7 +24,7 @@ class SegmentSoftmax(Function):
 
     @staticmethod
     def allocate(x: Tensor, *_: Any) -> Tensor:
-        return x.new_empty(x.shape)
+        return x.new_empty(*x.shape)
 
     @staticmethod
     def compute(out: Tensor, x: Tensor, *segments: Any) -> None:
@@ -54,7 +54,7 @@ class SoftmaxBackward(Function):
 
     @staticmethod
     def allocate(grad: Tensor, *_: Any) -> Tensor:
-        return grad.new_empty(grad.shape)
+        return grad.new_empty(*grad.shape)
 
     @staticmethod
     def compute(out: Tensor, grad: Tensor, y: Tensor, *segments: Any) -> None:

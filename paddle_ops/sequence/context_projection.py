@@ -32,7 +32,7 @@ class ContextProjection(Function):
     def allocate(
         x: Tensor, padding: Tensor | None, offsets: Tensor, start: int, length: int
     ) -> Tensor:
-        return x.new_empty((x.shape[0], length * x.shape[1]))
+        return x.new_empty(x.shape[0], length * x.shape[1])
 
     @staticmethod
     def compute(
@@ -63,7 +63,7 @@ class BackwardData(Function):
 
     @staticmethod
     def allocate(grad: Tensor, offsets: Tensor, start: int, length: int) -> Tensor:
-        return grad.new_empty((grad.shape[0], grad.shape[1] // length))
+        return grad.new_empty(grad.shape[0], grad.shape[1] // length)
 
     @staticmethod
     def compute(
@@ -87,7 +87,7 @@ class BackwardWeight(Function):
 
     @staticmethod
     def allocate(grad: Tensor, offsets: Tensor, start: int, length: int) -> Tensor:
-        return grad.new_empty((Window(start, length).padding_rows, grad.shape[1] // length))
+        return grad.new_empty(Window(start, length).padding_rows, grad.shape[1] // length)
 
     @staticmethod
     def compute(

@@ -49,7 +49,7 @@ class SequenceConv(Function):
 
     @staticmethod
     def allocate(x: Tensor, padding: Tensor | None, weight: Tensor, *_: Any) -> Tensor:
-        return x.new_empty((x.shape[0], weight.shape[1]))
+        return x.new_empty(x.shape[0], weight.shape[1])
 
     @staticmethod
     def gradients(saved: Saved, grad: Tensor) -> Sequence[Tensor | None]:
@@ -73,7 +73,7 @@ class WeightGradient(Function):
     def allocate(
         x: Tensor, padding: Tensor | None, grad: Tensor, offsets: Tensor, start: int, length: int
     ) -> Tensor:
-        return x.new_empty((length * x.shape[1], grad.shape[1]))
+        return x.new_empty(length * x.shape[1], grad.shape[1])
 
     @staticmethod
     def gradients(saved: Saved, grad: Tensor) -> Sequence[Tensor | None]:

@@ -47,7 +47,7 @@ def _tiles(
     x, padding = row_major(x), optional_rows(padding)
     total, width = x.shape[0], window[2] * x.shape[1]
     step = max(1, TILE_ELEMENTS // max(width, 1))
-    buffer = x.new_empty((min(step, total), width))
+    buffer = x.new_empty(min(step, total), width)
     for first in range(0, total, step):
         tile = buffer[: total - first]
         project_out(tile, x, padding, *window, first, False)

@@ -62,7 +62,7 @@ class PositionEncoding(Function):
 
     @staticmethod
     def allocate(x: Tensor, *_: Any) -> Tensor:
-        return x.new_empty(x.shape)
+        return x.new_empty(*x.shape)
 
     @staticmethod
     def compute(

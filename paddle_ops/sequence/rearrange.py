@@ -35,7 +35,7 @@ class Reverse(Function):
 
     @staticmethod
     def allocate(x: Tensor, offsets: Tensor) -> Tensor:
-        return x.new_empty(x.shape)
+        return x.new_empty(*x.shape)
 
     @staticmethod
     def compute(out: Tensor, x: Tensor, offsets: Tensor) -> None:
@@ -53,7 +53,7 @@ class Pad(Function):
 
     @staticmethod
     def allocate(x: Tensor, offsets: Tensor, length: int, fill: float) -> Tensor:
-        return x.new_empty((offsets.shape[0] - 1, length, *x.shape[1:]))
+        return x.new_empty(offsets.shape[0] - 1, length, *x.shape[1:])
 
     @staticmethod
     def compute(out: Tensor, x: Tensor, offsets: Tensor, length: int, fill: float) -> None:
@@ -71,7 +71,7 @@ class Unpad(Function):
 
     @staticmethod
     def allocate(padded: Tensor, offsets: Tensor, length: int, total: int) -> Tensor:
-        return padded.new_empty((total, *padded.shape[2:]))
+        return padded.new_empty(total, *padded.shape[2:])
 
     @staticmethod
     def compute(out: Tensor, padded: Tensor, offsets: Tensor, length: int, total: int) -> None:

@@ -36,7 +36,7 @@ class RowConv(Function):
 
     @staticmethod
     def allocate(x: Tensor, *_: Any) -> Tensor:
-        return x.new_empty(x.shape)
+        return x.new_empty(*x.shape)
 
     @staticmethod
     def compute(
@@ -66,7 +66,7 @@ class WeightGradient(Function):
 
     @staticmethod
     def allocate(x: Tensor, grad: Tensor, offsets: Tensor, start: int, length: int) -> Tensor:
-        return x.new_empty((length, x.shape[1]))
+        return x.new_empty(length, x.shape[1])
 
     @staticmethod
     def compute(out: Tensor, x: Tensor, grad: Tensor, offsets: Tensor, start: int, _: int) -> None:

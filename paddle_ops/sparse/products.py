@@ -20,7 +20,7 @@ from paddle_ops._operator import Operator, is_plain, needs_derivative
 from paddle_ops._strides import optional_array, row_major
 from paddle_ops.segments.convert import by_rows, coordinates, row_lengths
 from paddle_ops.segments.group import group_rows
-from paddle_ops.segments.layout import SEGMENTS, Pooling, Segments
+from paddle_ops.segments.layout import SEGMENTS, Pooling, Segments, row_count
 from paddle_ops.segments.loop import segment_dot_out, segment_max_out, segment_sum_out
 from paddle_ops.segments.reduce import column_sums
 from paddle_ops.sparse.transpose import transposed
@@ -50,7 +50,7 @@ def _row_sparse_gradient(
         )
     used = int(pattern.offsets[-1])
     rows, columns = coordinates(*pattern)
-    distinct, offsets, order = group_rows(columns[:used].long(), pattern.minor)
+    distinct, offsets, order = group_rows(columns[:used], pattern.minor)
     touched = Segments(offsets, rows.index_select(0, order), order, grad.shape[0])
     merged = spmm(
         None if values is None else values[:used],
@@ -73,11 +73,12 @@ def _fuses(values: Tensor, dense: Tensor, grad: Tensor) -> bool:
     It then has to scatter the gradient of values, which costs more than rereading narrow rows,
     unless there are only a few entries to each. A single column has a faster kernel of its own.
     """
-    if not is_plain(values, dense, grad) or needs_derivative(values, dense, grad):
+    if not (dense.is_cpu and is_plain(values, dense, grad)):
         return False
     width = dense.shape[-1]
     is_short = width > 1 and values.shape[0] < _FUSED_ROW_ENTRIES * grad.shape[0]
-    return dense.is_cpu and (is_short or width * dense.element_size() >= _FUSED_ROW_BYTES)
+    is_wide = width * dense.element_size() >= _FUSED_ROW_BYTES
+    return (is_short or is_wide) and not needs_derivative(values, dense, grad)
 
 
 def _product_gradients(
@@ -98,7 +99,7 @@ def _product_gradients(
         and not sparse_grad
         and _fuses(values, dense, grad)
     ):
-        both = values.new_empty(values.shape), dense.new_empty(dense.shape)
+        both = values.new_empty(*values.shape), dense.new_empty(*dense.shape)
         gather = _gather(values, grad, pattern.t())
         segment_dot_out(*both, row_major(dense), *gather, None, True, None)
         return both
@@ -121,9 +122,8 @@ class Spmm(Function):
 
     @staticmethod
     def allocate(values: Tensor | None, dense: Tensor, *rest: Any) -> Tensor:
-        offsets, _, _, minor, flipped = rest[-5:]
         _, *sizes = dense.shape
-        return dense.new_empty(minor if flipped else offsets.shape[0] - 1, *sizes)
+        return dense.new_empty(row_count(*rest[-5:]), *sizes)
 
     @staticmethod
     def compute(

@@ -1,5 +1,7 @@
 """Paddle's Matrix::mul with a dense result: any mix of dense operands and one sparse one."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -12,8 +14,9 @@ from paddle_ops._checks import (
     check_like,
     choose,
 )
-from paddle_ops._operator import refuse_derivatives
+from paddle_ops._operator import is_plain, needs_derivative, refuse_derivatives
 from paddle_ops.segments.layout import Pooling, Segments, poolings
+from paddle_ops.segments.loop import segment_sum_out
 from paddle_ops.sparse.matrix import SparseMatrix, as_sparse
 from paddle_ops.sparse.products import reduce_products, spmm
 from paddle_ops.sparse.transpose import transposed
@@ -78,6 +81,31 @@ def _left_product(
     return out.add_(reduce_products(values, dense, pooling, pattern))
 
 
+def _shortcut(matrix: SparseMatrix, dense: Any) -> Tensor | None:
+    """`matrix @ dense` if no operand needs casting, copying or refusing.
+
+    Each product flushes the interpreter from the cache, so that the layers of the general route
+    would add a tenth to one that takes 100 us.
+    """
+    values, pattern = matrix.values, matrix.pattern
+    if values is None or dense is None or not is_plain(values, dense):
+        return None
+    if dense.layout is not torch.strided or dense.is_nested or torch._C._is_any_autocast_enabled():
+        return None
+    offsets, indices, order, inner, flipped = pattern
+    shape = dense.shape
+    if flipped or values.ndim != 1 or len(shape) not in (1, 2) or shape[0] != inner:
+        return None
+    if dense.dtype is not values.dtype or dense.device != values.device:
+        return None
+    if needs_derivative(values, dense) or not (dense.is_contiguous() and values.is_contiguous()):
+        return _left_product(values, dense, Pooling.SUM, pattern, None, False)
+    _, *sizes = shape
+    out = dense.new_empty(offsets.shape[0] - 1, *sizes)
+    segment_sum_out(out, dense, offsets, indices, order, values, 1, None, True, 0, 0.0, None, None)
+    return out
+
+
 def matmul(
     a: Tensor | SparseMatrix,
     b: Tensor | SparseMatrix,
@@ -104,6 +132,9 @@ def matmul(
     >>> matmul(m, torch.tensor([[1.0], [10.0]]), reduce="mean")
     tensor([[5.5000]])
     """
+    has_options = trans_a or trans_b or out is not None or accumulate or reduce != "sum"
+    if isinstance(a, SparseMatrix) and not has_options and (result := _shortcut(a, b)) is not None:
+        return result
     pooling = choose("reduce", reduce, _REDUCTIONS)
     check_accumulate(out, accumulate)
     left, right = as_sparse(a), as_sparse(b)

@@ -130,9 +130,4 @@ bool run_column(const Tile<T>& tile) {
   });
 }
 
-template <class T, unsigned kStep>
-TileShape<T> choose_column(int64_t, int64_t) {
-  return {run_column<T, kStep>, 1, 0, 0};
-}
-
 }  // namespace paddle_ops

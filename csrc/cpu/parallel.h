@@ -38,8 +38,9 @@ class Callback {
 struct Schedule {
   int64_t tasks, workers;
 
-  // `elements` estimates how many numbers the whole job touches.
-  Schedule(int64_t items, double elements) {
+  // `elements` estimates how many numbers the whole job touches. A worker's share is cut into tasks
+  // only as far as they keep `items_per_task`.
+  Schedule(int64_t items, double elements, int64_t items_per_task = 1) {
     constexpr double kElementsPerWorker = 1 << 15;  // Several times the cost of waking a thread.
     constexpr double kElementsPerTask = 1 << 18;    // Many times the cost of finding its start.
     constexpr double kMostTasksEach = 16;
@@ -47,7 +48,7 @@ struct Schedule {
     workers = lesser<double>(threads, greater(elements / kElementsPerWorker, 1.0));
     const int64_t each =
         workers > 1 ? std::clamp(elements / kElementsPerTask / workers, 1.0, kMostTasksEach) : 1;
-    tasks = lesser(items, workers * each);
+    tasks = workers ? workers * std::clamp<int64_t>(items / items_per_task / workers, 1, each) : 0;
   }
 
   // Where `task` starts when `total` items are shared out evenly.

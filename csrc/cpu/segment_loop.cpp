@@ -4,33 +4,17 @@
 #include <algorithm>
 #include <numeric>
 
-#include "cpu/column.h"
-#include "cpu/tile.h"
+#include "cpu/tile_choice.h"
 
 namespace paddle_ops {
 namespace {
 
-constexpr int64_t kBlockBytes = 8 << 10;   // Reduced rows waiting for an epilogue stay in L1.
-constexpr int64_t kCachedBytes = 3 << 18;  // What L2 can be trusted to hold.
-constexpr int64_t kSlabBytes = 6 << 20;    // This core's share of L3.
-constexpr int64_t kFarBytes = 24 << 20;    // More than all of L3 can be trusted to hold.
-constexpr int64_t kSegmentCost = 4;        // Starting and storing a segment, in entries.
-constexpr int64_t kEntryCost = 8;          // Fetching an entry's index and weight, in elements.
-constexpr int64_t kFewestShares = 8;       // The segments that a thread's work must be cut into.
-constexpr int64_t kChunksInPlace = 8;      // The size of a block that needs no workspace.
-
-template <class T>
-using TileChooser = TileShape<T> (*)(int64_t, int64_t);
-
-template <class T>
-TileChooser<T> chooser_for(Reduction reduction, bool dots, bool masked, int64_t width) {
-  if (reduction == Reduction::kMax) return choose_tile<T, kMax>;
-  if (masked) return dots ? choose_tile<T, kDot | kMasked> : choose_tile<T, kSum | kMasked>;
-  if (reduction == Reduction::kNone)
-    return width == 1 ? choose_column<T, kDot> : choose_tile<T, kDot>;
-  if (dots) return choose_tile<T, kSum | kDot>;
-  return width == 1 ? choose_column<T, kSum> : choose_tile<T, kSum>;
-}
+constexpr int64_t kBlockBytes = 8 << 10;  // Reduced rows waiting for an epilogue stay in L1.
+constexpr int64_t kSlabBytes = 6 << 20;   // This core's share of L3.
+constexpr int64_t kSegmentCost = 4;       // Starting and storing a segment, in entries.
+constexpr int64_t kEntryCost = 8;         // Fetching an entry's index and weight, in elements.
+constexpr int64_t kFewestShares = 8;      // The segments that a thread's work must be cut into.
+constexpr int64_t kChunksInPlace = 8;     // The size of a block that needs no workspace.
 
 template <class T>
 Matrix from(const Matrix& matrix, int64_t row, int64_t column) {
@@ -59,34 +43,31 @@ class Loop {
         sink_(sink),
         dots_(dots),
         first_column_(first_column),
-        width_(gather.source.width) {
-    const int64_t head_width = gather.head_width();
-    const auto choose = chooser_for<T>(reduction, dots.out, bool(gather.winners), head_width);
-    const bool reads_in_place = std::is_same_v<T, A> && gather.heads == 1 && gather.rows &&
-                                gather.weights && reduction == Reduction::kSum && !dots.out &&
-                                !gather.winners;
-    block_entries_ = reads_in_place ? kChunksInPlace * kChunk : kChunk;
-    sink_.direct.streams &= head_width * sizeof(T) % 64 == 0;
-    for (int64_t column = 0; column < head_width; column += shapes_.back().columns) {
-      shapes_.push_back(choose(head_width, head_width - column));
-    }
+        width_(gather.source.width),
+        panels_(suits_panels<T>(gather, reduction, dots.out)),
+        shapes_(choose_tiles<T>(gather, reduction, dots.out, panels_)) {
+    sink_.direct.streams &= gather.head_width() * sizeof(T) % 64 == 0 && !panels_;
   }
 
   void run() {
     const int64_t used = segments_.offsets[segments_.count];
     const int64_t cost = used + kSegmentCost * segments_.count;
     const double elements = double(cost) * (width_ + kEntryCost);
+    const int64_t chunk_slots = panels_ ? 0 : segments_.slots();
     // A long segment's chunks give the same bits wherever they run, so they are spread over the
     // threads only if one thread would otherwise hold up the rest.
-    const Schedule chunks(segments_.slots(), elements), firsts(segments_.count, elements);
+    const Schedule chunks(chunk_slots, elements);
+    const Schedule firsts(segments_.count, elements, panels_ ? kPanelSegments : 1);
     const bool spreads =
         chunks.workers > 1 && segments_.longest * kFewestShares * chunks.workers > cost;
 
     const bool reduces = reduction_ != Reduction::kNone, buffered = reduces && !sink_.direct;
-    const int64_t block_rows = buffered ? 1 + kBlockBytes / (sizeof(A) * (width_ + 1)) : kChunk;
-    const int64_t buffer_rows = buffered ? block_rows : segments_.slots() ? 1 : 0;
+    const int64_t block_rows = panels_    ? kPanelSegments
+                               : buffered ? 1 + kBlockBytes / (sizeof(A) * (width_ + 1))
+                                          : kChunk;
+    const int64_t buffer_rows = buffered ? block_rows : chunk_slots ? 1 : 0;
 
-    const int64_t slots = spreads ? segments_.slots() : segments_.slots() ? firsts.workers : 0;
+    const int64_t slots = spreads ? chunk_slots : chunk_slots ? firsts.workers : 0;
     const Block partial = allocate(slots), buffer = allocate(firsts.workers * buffer_rows);
 
     if (spreads) {
@@ -112,7 +93,7 @@ class Loop {
            first = last) {
         last = end_of_block(first, lesser(stop, first + block_rows));
         const Segment segment = segments_[first];
-        const bool is_long = segment.length() > kChunk;
+        const bool is_long = !panels_ && segment.length() > kChunk;
         Block block = buffered || is_long
                           ? rows_of(buffer, worker * buffer_rows)
                           : Block{.values = from<T>(sink_.direct, first, 0), .is_direct = true};
@@ -157,20 +138,6 @@ class Loop {
       found_invalid_ = true;
   }
 
-  // A few rows tell how widely a block's rows are spread, and so which cache may hold them.
-  Prefetch choose_prefetch(const int32_t* rows, int64_t count) const {
-    if (count == 0) return Prefetch::kNone;
-    int32_t least = rows[0], most = least;
-    UNROLL for (int i = 1; i <= 8; ++i) {
-      const int32_t row = rows[(count - 1) * i / 8];
-      least = lesser(least, row), most = greater(most, row);
-    }
-    const int64_t bytes = (int64_t(most) - least) * width_ * sizeof(T);
-    return bytes > kFarBytes      ? Prefetch::kToL2
-           : bytes > kCachedBytes ? Prefetch::kToL1
-                                  : Prefetch::kNone;
-  }
-
   Block allocate(int64_t rows) {
     Block block{};
     const int64_t stride = width_ < 16 ? ceil_div(width_, 4) * 4 : ceil_div(width_, 16) * 16;
@@ -188,10 +155,14 @@ class Loop {
 
   // A block holds short segments, or one long one. Near the end of the lists it fits a workspace.
   int64_t end_of_block(int64_t first, int64_t stop) const {
+    if (panels_) return stop;
     const int64_t* offsets = segments_.offsets;
     const int64_t begin = offsets[first];
-    const int64_t limit =
-        greater(begin + kChunk, lesser(begin + block_entries_, segments_.entries - kLookahead));
+    int64_t limit = begin + kChunk;
+    if (reads_in_place<T>(gather_, reduction_) && !dots_.out) {
+      limit =
+          greater(limit, lesser(begin + kChunksInPlace * kChunk, segments_.entries - kLookahead));
+    }
     int64_t last = first + 1;
     if (offsets[last] - begin > kChunk) return last;
     const auto fits = [&](int64_t count) {
@@ -207,18 +178,55 @@ class Loop {
     reduce(workspace, bounds, block);
   }
 
+  // Runs the kernels over one head's columns.
+  bool run_tiles(Tile<T>& tile, const Block& block, int64_t first_row, int64_t column) const {
+    for (const TileShape<T>& shape : shapes_) {
+      const int64_t owner = gather_.winners_by_segment ? block.first : first_row;
+      tile.source = from<T>(gather_.source, first_row, column);
+      tile.results =
+          (block.is_direct ? from<T>(block.values, 0, column) : from<A>(block.values, 0, column));
+      tile.best = from<int32_t>(block.entries, 0, column);
+      tile.held = from<T>(dots_.held, block.first, column);
+      tile.winners = from<int32_t>(gather_.winners, owner, column);
+      tile.last_column = shape.last_column, tile.overlap = shape.overlap;
+      if (!shape.run(tile)) {
+        found_invalid_ = true;
+        return false;
+      }
+      tile.adds_dots = true;
+      column += shape.columns;
+    }
+    return true;
+  }
+
   [[gnu::noinline]] void reduce(Workspace& workspace, const int64_t* bounds,
                                 const Block& block) const {
-    const int64_t begin = bounds[0], count = bounds[block.last - block.first] - begin;
+    Tile<T> tile;
+    tile.bounds = bounds, tile.segments = block.last - block.first;
+    tile.row_limit = lesser(gather_.source.rows, kMaxIndex + 1);
+    tile.position_limit = segments_.entries;
+    panels_ ? reduce_panels(tile, block) : reduce_entries(workspace, tile, block);
+  }
+
+  void reduce_panels(Tile<T>& tile, const Block& block) const {
+    const int64_t begin = tile.bounds[0], first_place = gather_.order ? 0 : begin;
+    tile.rows = gather_.rows.data + begin;
+    tile.scattered = bool(gather_.order);
+    tile.positions = tile.scattered ? gather_.order.data + begin : nullptr;
+    tile.weights = gather_.weights ? static_cast<const A*>(gather_.weights) + first_place : nullptr;
+    tile.dots = dots_.out ? static_cast<A*>(dots_.out) + first_place : nullptr;
+    tile.adds_dots = dots_.accumulate;
+    run_tiles(tile, block, 0, 0);
+  }
+
+  void reduce_entries(Workspace& workspace, Tile<T>& tile, const Block& block) const {
+    const int64_t begin = tile.bounds[0], count = tile.bounds[tile.segments] - begin;
     const int64_t first_row = gather_.rows ? 0 : begin;
     const bool is_plain = std::is_same_v<T, A> && gather_.heads == 1;
     const bool dots_in_place = is_plain && dots_.out && !gather_.order && !dots_.accumulate;
-    Tile<T> tile;
-    tile.bounds = bounds, tile.segments = block.last - block.first;
     tile.rows = as_array(gather_.rows, workspace.rows, begin, count, 0);
-    tile.prefetch = workspace.prefetch ? *workspace.prefetch : choose_prefetch(tile.rows, count);
-    tile.row_limit = lesser(gather_.source.rows, kMaxIndex + 1);
-    tile.position_limit = segments_.entries;
+    tile.prefetch = workspace.prefetch ? *workspace.prefetch
+                                       : choose_prefetch(tile.rows, count, width_ * sizeof(T));
     tile.scattered = is_plain && reduction_ != Reduction::kNone && gather_.weights &&
                      gather_.order && !gather_.negated;
     if (!tile.scattered) check_order(begin, count);
@@ -232,31 +240,16 @@ class Loop {
     tile.unfolded = workspace.unfolded;
     tile.winners_by_segment = gather_.winners_by_segment;
 
-    for (int64_t head = 0, column = 0; head < gather_.heads; ++head) {
+    for (int64_t head = 0; head < gather_.heads; ++head) {
       tile.weights = tile.scattered || reduction_ == Reduction::kNone
                          ? static_cast<const A*>(gather_.weights)
                          : weights(workspace.weights, begin, count, head);
       tile.adds_dots = false;
       if (shapes_.empty()) std::fill_n(tile.dots, count, A(0));
-      for (const TileShape<T>& shape : shapes_) {
-        const int64_t owner = gather_.winners_by_segment ? block.first : first_row;
-        tile.source = from<T>(gather_.source, first_row, column);
-        tile.results =
-            (block.is_direct ? from<T>(block.values, 0, column) : from<A>(block.values, 0, column));
-        tile.best = from<int32_t>(block.entries, 0, column);
-        tile.held = from<T>(dots_.held, block.first, column);
-        tile.winners = from<int32_t>(gather_.winners, owner, column);
-        tile.last_column = shape.last_column, tile.overlap = shape.overlap;
-        if (!shape.run(tile)) {
-          found_invalid_ = true;
-          return;
-        }
-        tile.adds_dots = true;
-        column += shape.columns;
-      }
+      if (!run_tiles(tile, block, first_row, head * gather_.head_width())) return;
       if (dots_.out && !dots_in_place) store_dots(workspace.dots, begin, count, head);
     }
-    workspace.prefetch = choose_prefetch(tile.rows, count);
+    workspace.prefetch = choose_prefetch(tile.rows, count, width_ * sizeof(T));
   }
 
   // list[begin...], readable kLookahead entries past `count`. The identity counts from `start`.
@@ -335,8 +328,8 @@ class Loop {
   Sink sink_;
   const Dots& dots_;
   const int64_t first_column_, width_;
-  int64_t block_entries_;
-  std::vector<TileShape<T>> shapes_;
+  const bool panels_;
+  const std::vector<TileShape<T>> shapes_;
   mutable std::atomic<bool> found_invalid_ = false;
 };
 
@@ -344,12 +337,14 @@ class Loop {
 // their columns fits in L2. Returns the slab's width, or 0 for no copy. Aligning rows is no reason
 // to copy them: the threads lose more by fetching the copy from each other's caches.
 template <class T>
-int64_t slab_width(const Gather& gather) {
+int64_t slab_width(const Gather& gather, bool panels) {
   constexpr int64_t kFewestReads = 16, kUnit = 128;
   const Matrix& source = gather.source;
   if (!source || gather.winners || gather.heads > 1 ||
       gather.segments.entries < kFewestReads * source.rows)
     return 0;
+  // The tiles of wider rows would crowd into a few of L1's sets.
+  if (panels) return source.width > kPanelColumns<T> ? kPanelColumns<T> : 0;
   const int64_t column_bytes = source.rows * sizeof(T);
   const int64_t fitting = greater<int64_t>(1, kCachedBytes / column_bytes / kUnit) * kUnit;
   return source.width >= fitting + kUnit && fitting * column_bytes <= kSlabBytes ? fitting : 0;
@@ -365,7 +360,8 @@ void run_segment_loop(Call& call, const Gather& gather, Reduction reduction, con
   if (reduction == Reduction::kNone && !dots.out) return;
   // Dot products add up over the slabs in their output, which half precision would round.
   const bool may_split = sink.takes_slabs && (!dots.out || std::is_same_v<T, Acc<T>>);
-  const int64_t slab = may_split ? slab_width<T>(gather) : 0;
+  const int64_t slab =
+      may_split ? slab_width<T>(gather, suits_panels<T>(gather, reduction, dots.out)) : 0;
   if (slab == 0) return Loop<T>(call, gather, reduction, sink, dots, 0).run();
 
   Gather packed = gather;

@@ -278,36 +278,4 @@ bool run_tile(const Tile<T>& tile) {
   });
 }
 
-// The next tile of a row: its kernel, and the columns that it covers.
-template <class T>
-struct TileShape {
-  bool (*run)(const Tile<T>&);
-  int64_t columns, last_column, overlap;
-};
-
-template <class T, unsigned kSteps>
-inline constexpr int kWidestLanes =
-    kRegisterLanes<Acc<T>> * (std::is_same_v<T, BFloat16> && !(kSteps & (kMax | kMasked)) ? 2 : 1);
-
-// Takes the widest registers that fit in `width`, and as many as `remaining` columns need.
-template <class T, unsigned kSteps, int kLanes = kWidestLanes<T, kSteps>>
-TileShape<T> choose_tile(int64_t width, int64_t remaining) {
-  if constexpr (kLanes > 1) {
-    if (width < kLanes)
-      return choose_tile<T, kSteps, kLanes / 2 < 4 ? 1 : kLanes / 2>(width, remaining);
-  }
-  constexpr bool kNeedsTwoEach = kSteps == (kSum | kDot) && kRegisterBytes < 64;
-  constexpr int kWidest = kNeedsTwoEach || kSteps & (kMax | kMasked) ? 4 : 8;
-  constexpr int kMost = kLanes == kWidestLanes<T, kSteps>
-                            ? kWidest * kRegisterLanes<Acc<T>> / kLanes
-                        : kLanes == 1 ? 3
-                                      : 2;
-  static constexpr auto kKernels = []<int... I>(std::integer_sequence<int, I...>) {
-    return std::array{&run_tile<T, kSteps, kLanes, I + 1>...};
-  }(std::make_integer_sequence<int, kMost>());
-  const int64_t registers = lesser<int64_t>(ceil_div(remaining, kLanes), kMost);
-  const int64_t columns = lesser(remaining, registers * kLanes);
-  return {kKernels[registers - 1], columns, columns - kLanes, registers * kLanes - columns};
-}
-
 }  // namespace paddle_ops

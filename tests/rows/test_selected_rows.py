@@ -130,8 +130,8 @@ def test_merge_sorts_rows_of_any_height(height, device):
     for count in thinned([1, 40, 3000], 2):
         choices = torch.cat([torch.randint(height, (count,)), torch.tensor([0, height - 1])])
         rows, values = choices[torch.randint(len(choices), (2 * count,))], exact(2 * count)
-        for ordered in (rows, rows.sort().values):
-            distinct, inverse = ordered.unique(return_inverse=True)
+        for ordered in (rows, rows.sort().values, *([rows.int()] if height <= 2**31 else [])):
+            distinct, inverse = ordered.long().unique(return_inverse=True)
             merged = SelectedRows(ordered, values, height).to(device).merge()
             assert merged.height == height and torch.equal(merged.rows.cpu(), distinct)
             expected = reference.rows_to_dense(inverse, values, len(distinct))

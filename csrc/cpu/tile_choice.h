@@ -1,0 +1,126 @@
+// Chooses the tile kernels for a job, and cuts its rows into their tiles.
+#pragma once
+
+#include <vector>
+
+#include "common/gather.h"
+#include "cpu/column.h"
+#include "cpu/panels.h"
+#include "cpu/tile.h"
+
+namespace paddle_ops {
+
+inline constexpr int64_t kCachedBytes = 3 << 18;  // What L2 can be trusted to hold.
+inline constexpr int64_t kFarBytes = 24 << 20;    // More than all of L3 can be trusted to hold.
+
+// A few of a block's rows tell how widely they are spread, and so which cache may hold them. Rows
+// that follow a recent one, as along a matrix's diagonals, are in L1 or on their way there.
+inline Prefetch choose_prefetch(const int32_t* rows, int64_t count, int64_t row_bytes) {
+  constexpr int kSamples = 8, kRecent = 16;
+  if (count == 0) return Prefetch::kNone;
+  int32_t least = rows[0], most = least, followers = 0;
+  for (int i = 1; i <= kSamples; ++i) {
+    const int64_t e = (count - 1) * i / kSamples;
+    least = lesser(least, rows[e]), most = greater(most, rows[e]);
+    if (e < kRecent) continue;
+    int follows = 0;
+    for (int back = -kRecent; back < 0; ++back)
+      follows |= uint32_t(rows[e]) - uint32_t(rows[e + back]) <= 1;
+    followers += follows;
+  }
+  const double bytes = (double(most) - least) * row_bytes;
+  if (bytes > kFarBytes) return Prefetch::kToL2;
+  return bytes > kCachedBytes && followers < kSamples * 3 / 4 ? Prefetch::kToL1 : Prefetch::kNone;
+}
+
+// The next tile of a row: its kernel, and the columns that it covers.
+template <class T>
+struct TileShape {
+  bool (*run)(const Tile<T>&);
+  int64_t columns, last_column, overlap;
+};
+
+template <class T, unsigned kSteps>
+inline constexpr int kWidestLanes =
+    kRegisterLanes<Acc<T>> * (std::is_same_v<T, BFloat16> && !(kSteps & (kMax | kMasked)) ? 2 : 1);
+
+// Takes the widest registers that fit in `width`, and as many as `remaining` columns need.
+template <class T, unsigned kSteps, int kLanes = kWidestLanes<T, kSteps>>
+TileShape<T> choose_tile(int64_t width, int64_t remaining) {
+  if constexpr (kLanes == 1 && (kSteps == kSum || kSteps == kDot)) {
+    if (width == 1) return {run_column<T, kSteps>, 1, 0, 0};
+  }
+  if constexpr (kLanes > 1) {
+    if (width < kLanes)
+      return choose_tile<T, kSteps, kLanes / 2 < 4 ? 1 : kLanes / 2>(width, remaining);
+  }
+  constexpr bool kNeedsTwoEach = kSteps == (kSum | kDot) && kRegisterBytes < 64;
+  constexpr int kWidest = kNeedsTwoEach || kSteps & (kMax | kMasked) ? 4 : 8;
+  constexpr int kMost = kLanes == kWidestLanes<T, kSteps>
+                            ? kWidest * kRegisterLanes<Acc<T>> / kLanes
+                        : kLanes == 1 ? 3
+                                      : 2;
+  static constexpr auto kKernels = []<int... I>(std::integer_sequence<int, I...>) {
+    return std::array{&run_tile<T, kSteps, kLanes, I + 1>...};
+  }(std::make_integer_sequence<int, kMost>());
+  const int64_t registers = lesser<int64_t>(ceil_div(remaining, kLanes), kMost);
+  const int64_t columns = lesser(remaining, registers * kLanes);
+  return {kKernels[registers - 1], columns, columns - kLanes, registers * kLanes - columns};
+}
+
+template <class T>
+std::vector<TileShape<T>> choose_tiles(const Gather& gather, Reduction reduction, bool dots,
+                                       bool panels) {
+  if constexpr (std::is_same_v<T, Acc<T>>) {
+    if (panels) {
+      const TileShape<T> shape{dots ? run_panels<T, kDot> : run_panels<T, kSum>, kPanelColumns<T>,
+                               0, 0};
+      return std::vector(gather.source.width / shape.columns, shape);
+    }
+  }
+  const auto cut = [&]<unsigned kSteps>() {
+    std::vector<TileShape<T>> shapes;
+    const int64_t width = gather.head_width();
+    for (int64_t column = 0; column < width; column += shapes.back().columns) {
+      shapes.push_back(choose_tile<T, kSteps>(width, width - column));
+    }
+    return shapes;
+  };
+  if (reduction == Reduction::kMax) return cut.template operator()<kMax>();
+  if (gather.winners)
+    return dots ? cut.template operator()<kDot | kMasked>()
+                : cut.template operator()<kSum | kMasked>();
+  if (reduction == Reduction::kNone) return cut.template operator()<kDot>();
+  return dots ? cut.template operator()<kSum | kDot>() : cut.template operator()<kSum>();
+}
+
+// Whether sums and dots can use the caller's lists as they are, with no workspace between.
+template <class T>
+bool reads_in_place(const Gather& gather, Reduction reduction) {
+  return std::is_same_v<T, Acc<T>> && gather.heads == 1 && gather.rows && !gather.winners &&
+         (reduction == Reduction::kNone || (reduction == Reduction::kSum && gather.weights));
+}
+
+// A visit to a panel reloads the segment's own row, which takes five entries or so to pay for.
+// Narrower tiles, narrower registers, and sums with dots are bound by arithmetic, not by L2.
+template <class T>
+bool suits_panels(const Gather& gather, Reduction reduction, bool dots) {
+  constexpr double kLeastDensity = 1.0 / 12;
+  // Segments are not cut into chunks, which few or very long ones need for balance and accuracy.
+  constexpr int64_t kFewestSegments = 64, kLongest = 8 * kChunk;
+  const Matrix& source = gather.source;
+  const Segments& segments = gather.segments;
+  if (kRegisterBytes < 64 || !reads_in_place<T>(gather, reduction) ||
+      (dots && reduction != Reduction::kNone) || !source || source.width % kPanelColumns<T> ||
+      source.rows <= 2 * kPanelRows ||
+      segments.entries < kLeastDensity * segments.count * source.rows)
+    return false;
+  if (segments.count < kFewestSegments || segments.longest > kLongest) return false;
+  // Unsorted entries give the right result, but would all wait for the last panel.
+  const int64_t sample = lesser<int64_t>(segments.entries, 64);
+  int64_t falls = 0;
+  for (int64_t e = 1; e < sample; ++e) falls += gather.rows.data[e] < gather.rows.data[e - 1];
+  return falls * 4 < sample;
+}
+
+}  // namespace paddle_ops

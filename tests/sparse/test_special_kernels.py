@@ -1,0 +1,111 @@
+"""The routes that only some products take: single columns, panels, long blocks, and no autograd."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from paddle_ops import SparseMatrix, matmul, nn, sampled_matmul
+from tests import reference
+from tests.sequence.compare import LAYOUTS, assert_matches, assert_reproducible, gapped_rows
+from tests.sparse.graphs import FORMATS, graph_of, small_graph
+from tests.sparse.test_matmul import assert_multiplies, product_of, reference_of
+from tests.sparse.test_sampled import dots, operands
+from tests.support import CHUNK, DTYPES, EMULATED, assert_rounded_once, exact
+
+cpu_kernels_only = pytest.mark.skipif(EMULATED, reason="only the CPU has this route")
+
+
+def staircase(form, device):
+    """Row i has i entries, which ends rows at every lane of a register."""
+    rows = torch.arange(20).repeat_interleave(torch.arange(20))
+    return graph_of(rows, torch.randint(30, rows.shape), (21, 30), form, device)
+
+
+def dense_graph(form, device):
+    """A third full, with empty rows and columns. Later rows are unsorted, and one is long."""
+    is_stored = torch.rand(300, 210) < 1 / 3
+    is_stored[[1, 128, 299]], is_stored[:, [3, 64, 209]] = False, False
+    rows, cols = is_stored.nonzero(as_tuple=True)
+    rows = torch.cat([rows, torch.full((CHUNK,), 200), torch.randint(130, 299, (500,))])
+    cols = torch.cat([cols, torch.randint(100, 209, (CHUNK + 500,))])
+    return graph_of(rows, cols, is_stored.shape, form, device)
+
+
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_single_columns(form, dtype, device):
+    graph, draw = staircase(form, device), partial(exact, dtype=dtype, device=device)
+    for layout in (torch.clone, gapped_rows):
+        assert_multiplies(graph, draw(graph.nnz), draw(30, 1), layout=layout)
+        assert_matches(*dots(graph), *operands(graph, 1, dtype=dtype), layout=layout)
+    assert_multiplies(graph, draw(graph.nnz, 2), draw(30, 2, 1))
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_a_single_column_keeps_nan_in_the_rows_that_have_it(form, device):
+    graph = staircase(form, device)
+    values, x = exact(graph.nnz, device=device), exact(30, 1, device=device)
+    values[graph.rows == 9], x[4] = torch.nan, torch.inf
+    assert_multiplies(graph, values, x)
+
+
+@cpu_kernels_only
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("width", [1, 32, 128, 256])
+def test_dense_patterns(width, dtype, form, device):
+    graph, draw = dense_graph(form, device), partial(exact, dtype=dtype, device=device)
+    values, x = draw(graph.nnz), draw(210, width)
+    x[[3, 64, 209]] = torch.nan
+    assert_multiplies(graph, values, x)
+    flipped = graph._replace(rows=graph.cols, cols=graph.rows, pattern=graph.pattern.T)
+    assert_multiplies(flipped, values, draw(300, width), layout=gapped_rows)
+    assert_matches(*dots(graph), *operands(graph, width, dtype=dtype))
+    assert_reproducible(product_of(graph), torch.randn_like(values), torch.randn_like(x))
+
+
+@cpu_kernels_only
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("width", [128, 256])
+def test_dense_patterns_with_epilogues(width, form, device):
+    graph = dense_graph(form, device)
+    values, (a, b) = exact(graph.nnz, device=device), operands(graph, width)
+    matrix, expected = graph.pattern.with_values(values), reference_of(graph)(values, b)
+    assert_rounded_once(matmul(matrix, b, out=a.clone(), accumulate=True), expected + a.cpu())
+
+    layer = nn.SparseLinear(matrix).requires_grad_(False)
+    layer.bias.copy_(a[:, 0])
+    assert_rounded_once(layer(b.T).T, expected + a[:, :1].cpu())
+
+    out = sampled_matmul(a, b, matrix, trans_b=True, out=values.clone(), accumulate=True).values
+    assert_rounded_once(out, reference.sddmm(graph.rows, graph.cols, a, b) + values.cpu())
+
+
+@cpu_kernels_only
+@pytest.mark.parametrize("field", ["indices", "order"])
+@pytest.mark.parametrize("width", [1, 32, 128])
+def test_an_index_out_of_range_is_named_wherever_it_stands(width, field):
+    graph = dense_graph("coo", "cpu")
+    values, (a, b), pattern = exact(graph.nnz), operands(graph, width), graph.pattern.pattern
+    for position in (0, 7, 8, 70, graph.nnz // 2, graph.nnz - 9, graph.nnz - 1):
+        for bad in (-1, 210 if field == "indices" else graph.nnz):
+            tampered = getattr(pattern, field).clone()
+            tampered[position] = bad
+            matrix = SparseMatrix(pattern._replace(**{field: tampered}), values)
+            message = rf"{field}\[{position}\] is {bad},"
+            with pytest.raises(IndexError, match=message):
+                matmul(matrix, b)
+            with pytest.raises(IndexError, match=message):
+                sampled_matmul(a, b, matrix, trans_b=True)
+
+
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("columns", [(), (0,), (1,), (5,)], ids=str)
+def test_products_without_gradients(columns, form, device):
+    graph = small_graph(form, device)
+    values, x = exact(graph.nnz, device=device), exact(7, *columns, device=device)
+    expected = graph.pattern.with_values(values).to_dense().double() @ x.double()
+    for layout in LAYOUTS:
+        assert_rounded_once(graph.pattern.with_values(values) @ layout(x), expected)
+        assert_rounded_once(graph.pattern.with_values(layout(values)) @ x, expected)

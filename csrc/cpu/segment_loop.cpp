@@ -226,7 +226,7 @@ class Loop {
     const bool dots_in_place = is_plain && dots_.out && !gather_.order && !dots_.accumulate;
     tile.rows = as_array(gather_.rows, workspace.rows, begin, count, 0);
     tile.prefetch = workspace.prefetch ? *workspace.prefetch
-                                       : choose_prefetch(tile.rows, count, width_ * sizeof(T));
+                                       : choose_prefetch<T>(gather_.source, tile.rows, count);
     tile.scattered = is_plain && reduction_ != Reduction::kNone && gather_.weights &&
                      gather_.order && !gather_.negated;
     if (!tile.scattered) check_order(begin, count);
@@ -249,7 +249,7 @@ class Loop {
       if (!run_tiles(tile, block, first_row, head * gather_.head_width())) return;
       if (dots_.out && !dots_in_place) store_dots(workspace.dots, begin, count, head);
     }
-    workspace.prefetch = choose_prefetch(tile.rows, count, width_ * sizeof(T));
+    workspace.prefetch = choose_prefetch<T>(gather_.source, tile.rows, count);
   }
 
   // list[begin...], readable kLookahead entries past `count`. The identity counts from `start`.

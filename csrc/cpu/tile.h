@@ -143,7 +143,8 @@ template <class T, unsigned kSteps, int kLanes, int kRegisters>
   constexpr int kLast = kRegisters - 1, kUnfolded = lesser<int>(kLanes, 16 / sizeof(A));
   constexpr int kPartLanes = V::kPartLanes, kAllRegisters = kRegisters * V::kParts;
   constexpr int kTileBytes = kRegisters * kLanes * sizeof(T);
-  // A narrow tile has no time for the choice between two kinds of prefetch.
+  // A narrow tile has no time for the choice between two kinds of prefetch. Scattered weights
+  // mark a backward pass, whose rows tend to be far away, so those always go to L2.
   constexpr bool kIsNarrow = kTileBytes <= 128;
   constexpr int kNearAhead = kIsNarrow ? 16 : 12, kFarAhead = 24;
   // A few registers would wait on their own additions, so entries take turns between two sums.
@@ -184,7 +185,7 @@ template <class T, unsigned kSteps, int kLanes, int kRegisters>
     // Takes in entry e, and returns its dot product, lane by lane.
     const auto visit = [&](V* sum) {
       const T* row = tile.source.template row<T>(uint32_t(tile.rows[e]));
-      if (prefetches && !kIsNarrow && tile.prefetch == Prefetch::kToL2) {
+      if (prefetches && (scattered || (!kIsNarrow && tile.prefetch == Prefetch::kToL2))) {
         prefetch<kTileBytes, Prefetch::kToL2>(tile.source.template row<T>(0),
                                               tile.rows[e + kFarAhead] * tile.source.stride);
       } else if (prefetches) {

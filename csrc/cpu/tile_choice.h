@@ -11,11 +11,12 @@
 namespace paddle_ops {
 
 inline constexpr int64_t kCachedBytes = 3 << 18;  // What L2 can be trusted to hold.
-inline constexpr int64_t kFarBytes = 24 << 20;    // More than all of L3 can be trusted to hold.
+inline constexpr int64_t kFarBytes = 8 << 20;     // A larger source is partly in main memory.
 
-// A few of a block's rows tell how widely they are spread, and so which cache may hold them. Rows
+// A few of a block's rows tell how widely they are spread, and so whether L2 may hold them. Rows
 // that follow a recent one, as along a matrix's diagonals, are in L1 or on their way there.
-inline Prefetch choose_prefetch(const int32_t* rows, int64_t count, int64_t row_bytes) {
+template <class T>
+Prefetch choose_prefetch(const Matrix& source, const int32_t* rows, int64_t count) {
   constexpr int kSamples = 8, kRecent = 16;
   if (count == 0) return Prefetch::kNone;
   int32_t least = rows[0], most = least, followers = 0;
@@ -28,9 +29,9 @@ inline Prefetch choose_prefetch(const int32_t* rows, int64_t count, int64_t row_
       follows |= uint32_t(rows[e]) - uint32_t(rows[e + back]) <= 1;
     followers += follows;
   }
-  const double bytes = (double(most) - least) * row_bytes;
-  if (bytes > kFarBytes) return Prefetch::kToL2;
-  return bytes > kCachedBytes && followers < kSamples * 3 / 4 ? Prefetch::kToL1 : Prefetch::kNone;
+  const double row_bytes = source.width * sizeof(T), spread = (double(most) - least) * row_bytes;
+  if (spread <= (followers >= kSamples * 3 / 4 ? kFarBytes : kCachedBytes)) return Prefetch::kNone;
+  return source.rows * row_bytes > kFarBytes ? Prefetch::kToL2 : Prefetch::kToL1;
 }
 
 // The next tile of a row: its kernel, and the columns that it covers.

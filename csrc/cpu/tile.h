@@ -13,6 +13,7 @@ namespace paddle_ops {
 enum Step : unsigned { kSum = 1, kDot = 2, kMax = 4, kMasked = 8 };
 
 inline constexpr int kLookahead = 32;  // No prefetch looks further ahead, in entries.
+inline constexpr int kNarrowBytes = 128;
 
 // Entries count from the block's first. All pointers already point at the tile's first column.
 template <class T>
@@ -145,7 +146,7 @@ template <class T, unsigned kSteps, int kLanes, int kRegisters>
   constexpr int kTileBytes = kRegisters * kLanes * sizeof(T);
   // A narrow tile has no time for the choice between two kinds of prefetch. Scattered weights
   // mark a backward pass, whose rows tend to be far away, so those always go to L2.
-  constexpr bool kIsNarrow = kTileBytes <= 128;
+  constexpr bool kIsNarrow = kTileBytes <= kNarrowBytes;
   constexpr int kNearAhead = kIsNarrow ? 16 : 12, kFarAhead = 24;
   // A few registers would wait on their own additions, so entries take turns between two sums.
   constexpr int kSums = kSteps == kSum && kAllRegisters <= 4 ? 2 : 1;

@@ -18,7 +18,10 @@ inline constexpr int64_t kFarBytes = 8 << 20;     // A larger source is partly i
 template <class T>
 Prefetch choose_prefetch(const Matrix& source, const int32_t* rows, int64_t count) {
   constexpr int kSamples = 8, kRecent = 16;
+  const double row_bytes = source.width * sizeof(T);
   if (count == 0) return Prefetch::kNone;
+  // Wide rows have time for it, and gain even if they are adjacent.
+  if (row_bytes > kNarrowBytes && source.rows * row_bytes > kFarBytes) return Prefetch::kToL2;
   int32_t least = rows[0], most = least, followers = 0;
   for (int i = 1; i <= kSamples; ++i) {
     const int64_t e = (count - 1) * i / kSamples;
@@ -29,9 +32,8 @@ Prefetch choose_prefetch(const Matrix& source, const int32_t* rows, int64_t coun
       follows |= uint32_t(rows[e]) - uint32_t(rows[e + back]) <= 1;
     followers += follows;
   }
-  const double row_bytes = source.width * sizeof(T), spread = (double(most) - least) * row_bytes;
-  if (spread <= (followers >= kSamples * 3 / 4 ? kFarBytes : kCachedBytes)) return Prefetch::kNone;
-  return source.rows * row_bytes > kFarBytes ? Prefetch::kToL2 : Prefetch::kToL1;
+  const int64_t near = followers >= kSamples * 3 / 4 ? kFarBytes : kCachedBytes;
+  return (double(most) - least) * row_bytes > near ? Prefetch::kToL1 : Prefetch::kNone;
 }
 
 // The next tile of a row: its kernel, and the columns that it covers.

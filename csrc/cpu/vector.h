@@ -228,21 +228,44 @@ inline void finish_stores() {
 #endif
 }
 
-// Stores only the first `count` lanes of one register.
+// Stores the lanes of one register whose bits are set in `marks`, which must be its first ones.
+// Without AVX-512, at least one.
 template <class T, class A, int N>
-KERNEL_INLINE void store_first(T* to, const Vec<A, N>& value, int64_t count) {
+KERNEL_INLINE void store_marked(T* to, const Vec<A, N>& value, uint64_t marks) {
   constexpr int kBytes = N * sizeof(T);
   T lanes[N];
   store(lanes, value);
 #if defined(__AVX512BW__)
-  const uint64_t mask = _bzhi_u64(-1, count * sizeof(T));
-  if constexpr (kBytes == 64) return _mm512_mask_storeu_epi8(to, mask, simd::read<__m512i>(lanes));
-  if constexpr (kBytes == 32) return _mm256_mask_storeu_epi8(to, mask, simd::read<__m256i>(lanes));
-  if constexpr (kBytes == 16) return _mm_mask_storeu_epi8(to, mask, simd::read<__m128i>(lanes));
+  if constexpr (sizeof(T) == 2) {
+    if constexpr (kBytes == 32)
+      return _mm256_mask_storeu_epi16(to, marks, simd::read<__m256i>(lanes));
+    if constexpr (kBytes == 16) return _mm_mask_storeu_epi16(to, marks, simd::read<__m128i>(lanes));
+    if constexpr (kBytes == 8) return _mm_mask_storeu_epi16(to, marks & 15, _mm_loadu_si64(lanes));
+  } else if constexpr (sizeof(T) == 4) {
+    if constexpr (kBytes == 64)
+      return _mm512_mask_storeu_epi32(to, marks, simd::read<__m512i>(lanes));
+    if constexpr (kBytes == 32)
+      return _mm256_mask_storeu_epi32(to, marks, simd::read<__m256i>(lanes));
+    if constexpr (kBytes == 16) return _mm_mask_storeu_epi32(to, marks, simd::read<__m128i>(lanes));
+  } else {
+    if constexpr (kBytes == 64)
+      return _mm512_mask_storeu_epi64(to, marks, simd::read<__m512i>(lanes));
+    if constexpr (kBytes == 32)
+      return _mm256_mask_storeu_epi64(to, marks, simd::read<__m256i>(lanes));
+  }
 #endif
   // Lanes past the count rewrite the last one, which takes no branch.
-  if (count == N) return static_cast<void>(std::memcpy(to, lanes, kBytes));
+  const int64_t count = std::countr_one(marks);
+  if (count >= N) return static_cast<void>(std::memcpy(to, lanes, kBytes));
   UNROLL for (int64_t i = 0; i < N - 1; ++i) to[lesser(i, count - 1)] = lanes[lesser(i, count - 1)];
+}
+
+// Marks the first `count` of up to 64 lanes.
+KERNEL_INLINE uint64_t first_marks(int64_t count) { return count < 64 ? ~(~0ull << count) : ~0ull; }
+
+template <class T, class A, int N>
+KERNEL_INLINE void store_first(T* to, const Vec<A, N>& value, int64_t count) {
+  store_marked(to, value, first_marks(count));
 }
 
 template <class To, class From, int N>
@@ -252,6 +275,14 @@ KERNEL_INLINE Vec<To, N> bits_as(const Vec<From, N>& value) {
     result.part[i] = simd::bits_as<typename Vec<To, N>::Part>(value.part[i]);
   }
   return result;
+}
+
+// Two halves of a register.
+template <class A, int N>
+KERNEL_INLINE Vec<A, 2 * N> join(const Vec<A, N>& low, const Vec<A, N>& high) {
+  return [&]<int... I>(std::integer_sequence<int, I...>) {
+    return Vec<A, 2 * N>{__builtin_shufflevector(low.part[0], high.part[0], I...)};
+  }(std::make_integer_sequence<int, 2 * N>());
 }
 
 // 0, 1, 2, ...

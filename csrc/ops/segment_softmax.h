@@ -96,8 +96,18 @@ struct SoftmaxPhase {
   Direction direction;
   SummarySlots<A> parts, totals;
 
+  // A span without a chunk holds whole segments.
   template <class Span>
   KERNEL_INLINE void operator()(const Span& span) const {
+    if constexpr (requires { span.chunk; }) {
+      visit_chunk(span);
+    } else {
+      direction.write(span, direction.summarize(span));
+    }
+  }
+
+  template <class Span>
+  KERNEL_INLINE void visit_chunk(const Span& span) const {
     const int64_t own_slot = span.chunk.begin / kChunk;
     if constexpr (kPhase == Phase::kSummarizeLater) {
       parts.save(span, own_slot, direction.summarize(span));

@@ -1,4 +1,5 @@
 from functools import partial
+from itertools import cycle
 
 import pytest
 import torch
@@ -6,7 +7,15 @@ import torch
 from paddle_ops import sequence_softmax
 from tests import reference
 from tests.sequence.compare import WIDTHS, assert_golden_case, assert_softmax
-from tests.support import CHUNK, DTYPES, golden_cases, offsets_of, thinned
+from tests.support import (
+    CHUNK,
+    DTYPES,
+    EMULATED,
+    assert_rounded_once,
+    golden_cases,
+    offsets_of,
+    thinned,
+)
 
 
 def assert_normalises(x, lengths):
@@ -62,3 +71,19 @@ def test_tiny_probabilities_keep_their_relative_accuracy(device):
     torch.testing.assert_close(
         sequence_softmax(x).double(), x.double().softmax(1), rtol=2e-6, atol=0
     )
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_short_sequences_do_not_affect_their_neighbours(dtype, device):
+    """The CPU puts several into one register."""
+    lengths = [
+        n for top in (5, 18, 70) for n in torch.randint(top, (8 if EMULATED else 50,)).tolist()
+    ]
+    x = 3 * torch.randn(sum(lengths), 1, dtype=dtype, device=device)
+    parts = x.split(lengths)
+    for part, score in zip(parts[::3], cycle([torch.nan, 1e4, -torch.inf])):
+        part.fill_(score)
+    assert_normalises(x, lengths)
+    if not EMULATED and device == "cpu":
+        alone = torch.cat([sequence_softmax(part[None])[0] for part in parts])
+        assert_rounded_once(sequence_softmax(x, offsets_of(lengths)), alone)

@@ -76,7 +76,12 @@ class SegmentExpand(Function):
 
     @staticmethod
     def allocate(
-        x: Tensor, added: Tensor | None, winners: Tensor | None, pooling: int, entries: int, *_: Any
+        x: Tensor,
+        added: Tensor | None,
+        winners: Tensor | None,
+        pooling: int,
+        entries: int,
+        *rest: Any,
     ) -> Tensor:
         _, *sizes = x.shape
         return x.new_empty(entries, *sizes)

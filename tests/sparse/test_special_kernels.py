@@ -83,6 +83,14 @@ def test_dense_patterns_with_epilogues(width, form, device):
 
 
 @cpu_kernels_only
+def test_dense_patterns_with_wide_operands_that_are_read_many_times(device):
+    rows, cols = (torch.rand(300, 140) < 0.5).nonzero(as_tuple=True)
+    graph = graph_of(rows, cols, (300, 140), "csr", device)
+    assert_multiplies(graph, exact(graph.nnz, device=device), exact(140, 512, device=device))
+    assert_matches(*dots(graph), *operands(graph, 512))
+
+
+@cpu_kernels_only
 @pytest.mark.parametrize("field", ["indices", "order"])
 @pytest.mark.parametrize("width", [1, 32, 128])
 def test_an_index_out_of_range_is_named_wherever_it_stands(width, field):

@@ -47,6 +47,15 @@ def check_device(name: str, tensor: Tensor, device: torch.device) -> None:
         raise ValueError(f"{name} is on {tensor.device}, expected {device} like the other operands")
 
 
+def check_all_or_none_meta(*args: Any) -> None:
+    """One meta tensor sends a call to no kernel, which would leave a real result uninitialised."""
+    devices = {x.device.type for x in args if isinstance(x, Tensor)}
+    if "meta" in devices and len(devices) > 1:
+        raise ValueError(
+            f"the operands are on {' and '.join(sorted(devices))}, expected one device"
+        )
+
+
 def check_shape(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
     if tensor.shape != tuple(shape):
         raise ValueError(f"{name} has shape {list(tensor.shape)}, expected {list(shape)}")

@@ -15,6 +15,7 @@ if importlib.util.find_spec("paddle_ops._build_info") is None:
     )
 
 from paddle_ops import _build_info
+from paddle_ops._checks import check_all_or_none_meta
 
 LIBRARY = torch.library.Library("paddle_ops", "FRAGMENT")
 
@@ -57,7 +58,7 @@ def declare_kernel(name: str, arguments: str) -> Callable[..., None]:
     """Defines the schema of a compiled kernel, which writes into its first arguments."""
     LIBRARY.define(f"{name}({arguments}) -> ()")
     LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    LIBRARY.impl(name, lambda *args: None, "Meta")
+    LIBRARY.impl(name, check_all_or_none_meta, "Meta")
     if WHY_NO_CUDA:
         LIBRARY.impl(name, _refuse_cuda, "CUDA")
     return getattr(torch.ops.paddle_ops, name).default._op

@@ -12,6 +12,7 @@ from torch.compiler import is_compiling
 from torch.utils._pytree import tree_map
 from torch.utils.flop_counter import register_flop_formula
 
+from paddle_ops._checks import check_all_or_none_meta
 from paddle_ops._extension import LIBRARY
 from paddle_ops._function import Function
 from paddle_ops._strides import shares_memory
@@ -92,7 +93,7 @@ class Operator:
 
         LIBRARY.impl(name, function.run, "CompositeExplicitAutograd")
         LIBRARY.impl(name, self._autograd_kernel, "Autograd", with_keyset=True)
-        torch.library.register_fake(self.op, function.fake, lib=LIBRARY)
+        torch.library.register_fake(self.op, self._fake_kernel, lib=LIBRARY)
         torch.library.register_vmap(self.op, self._vmap_rule, lib=LIBRARY)
         OPERATORS[name] = self
 
@@ -124,6 +125,10 @@ class Operator:
     def counts_flops(self, formula: Callable[..., int]) -> None:
         """`formula` gets the arguments, with shapes in place of tensors."""
         register_flop_formula(self.op.overloadpacket)(lambda *args, out_shape: formula(*args))
+
+    def _fake_kernel(self, *args: Any) -> Any:
+        check_all_or_none_meta(*args)
+        return self.function.fake(*args)
 
     def _autograd_kernel(self, keys: DispatchKeySet, *args: Any) -> Any:
         modes = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()

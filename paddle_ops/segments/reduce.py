@@ -160,6 +160,7 @@ def even_offsets(count: int, length: int, device: torch.device) -> Tensor:
 
 def column_sums(x: Tensor) -> Tensor:
     """`x.sum(0)`, but the same for any number of threads."""
-    if x.shape[0] == 1:
+    rows = x.shape[0]
+    if isinstance(rows, int) and rows == 1:  # A traced count may depend on data.
         return x.sum(0)
-    return segment_sum(x, Segments(even_offsets(1, x.shape[0], x.device))).squeeze(0)
+    return segment_sum(x, Segments(even_offsets(1, rows, x.device))).squeeze(0)

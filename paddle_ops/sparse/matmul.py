@@ -7,6 +7,7 @@ from torch import Tensor
 
 from paddle_ops._autocast import cast_all, to_low_precision
 from paddle_ops._checks import (
+    FLOATS,
     accumulator_dtype,
     check_accumulate,
     check_device,
@@ -96,7 +97,8 @@ def _shortcut(matrix: SparseMatrix, dense: Any) -> Tensor | None:
     shape = dense.shape
     if flipped or values.ndim != 1 or len(shape) not in (1, 2) or shape[0] != inner:
         return None
-    if dense.dtype is not values.dtype or dense.device != values.device:
+    dtype = dense.dtype
+    if dtype is not values.dtype or dtype not in FLOATS or dense.device != offsets.device:
         return None
     if needs_derivative(values, dense) or not (dense.is_contiguous() and values.is_contiguous()):
         return _left_product(values, dense, Pooling.SUM, pattern, None, False)

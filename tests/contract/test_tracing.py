@@ -7,7 +7,10 @@ from functools import partial
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.func import functional_call
 
+from paddle_ops import SparseMatrix, sequence_unpad
+from paddle_ops.nn import RowConv, SequenceConv, SparseLinear
 from tests.contract.case import Case
 from tests.contract.table import LAYERS, MATRICES, ROWS, SEQUENCES, TABLES, each_row
 
@@ -136,3 +139,29 @@ def test_meta_tensors_give_argument_errors(row):
     for name in operands + case.index_names:
         for spoil in (lambda x: x.to(torch.complex64), lambda x: x[None, None, ..., None]):
             assert message("meta", name, spoil) == message("cpu", name, spoil)
+
+
+def test_a_layer_with_one_tensor_left_on_meta_is_refused():
+    # A kernel does nothing on meta tensors, which would leave a real result uninitialised.
+    x, offsets = torch.ones(3, 4), torch.tensor([0, 1, 3])
+    weight = SparseMatrix.coo([1, 0], [3, 2], None, (2, 4))
+    for layer, inputs, names in [
+        (SparseLinear(weight), (x,), ["values", "bias", "indptr", "indices", "order"]),
+        (RowConv(4, 3), (x, offsets), ["weight", "bias"]),
+        (SequenceConv(4, 5, 3), (x, offsets), ["weight", "bias"]),
+    ]:
+        for name in names:
+            with pytest.raises(ValueError, match="meta"):
+                functional_call(layer, {name: getattr(layer, name).to("meta")}, inputs)
+
+
+@pytest.mark.parametrize("make_layer", [partial(RowConv, 4, 3), partial(SequenceConv, 4, 5, 3)])
+def test_a_bias_gradient_compiles_when_the_row_count_depends_on_data(make_layer, device):
+    layer = make_layer(bias=True).to(device)
+    padded, lengths = torch.randn(3, 5, 4, device=device), torch.tensor([2, 0, 5], device=device)
+
+    def loss(padded, lengths):
+        return layer(*sequence_unpad(padded, lengths)).sum()
+
+    torch.compile(loss, backend="aot_eager", fullgraph=True)(padded, lengths).backward()
+    assert layer.bias.grad.eq(7).all()

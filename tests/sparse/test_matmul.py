@@ -280,3 +280,13 @@ def test_bad_arguments():
         with pytest.raises(error, match=match):
             matmul(*operands, out=out, **options)
         assert not out.any()
+
+
+@pytest.mark.wiring
+def test_bad_arguments_without_options():
+    m = small_graph("csr", "cpu").pattern.with_values(exact(10))
+    x = exact(7, 2)
+    with pytest.raises(ValueError, match="b is on cpu, expected meta"):
+        SparseMatrix(m.to("meta").pattern, m.values) @ x
+    with pytest.raises(TypeError, match=r"b has dtype torch\.int64"):
+        SparseMatrix(m.pattern, m.values.long()) @ x.long()

@@ -151,7 +151,8 @@ template <class T, unsigned kSteps, int kLanes, int kRegisters>
   // A few registers would wait on their own additions, so entries take turns between two sums.
   constexpr int kSums = kSteps == kSum && kAllRegisters <= 4 ? 2 : 1;
   // Narrow dot products are folded a group at a time.
-  constexpr bool kFoldsTogether = kSteps & kDot && !(kSteps & kMasked) && kAllRegisters <= 2;
+  constexpr bool kFoldsTogether =
+      kSteps & kDot && !(kSteps & kMasked) && kAllRegisters * kRegisterBytes <= kNarrowBytes;
   constexpr int kGroup = kFoldsTogether ? kPartLanes / kUnfolded : 1;
   static_assert(kFarAhead <= kLookahead);
 

@@ -10,8 +10,9 @@
 
 namespace paddle_ops {
 
-inline constexpr int64_t kCachedBytes = 3 << 18;  // What L2 can be trusted to hold.
-inline constexpr int64_t kFarBytes = 8 << 20;     // A larger source is partly in main memory.
+// What L2 can be trusted to hold. Processors without AVX-512 often have only 512 KB of it.
+inline constexpr int64_t kCachedBytes = kRegisterBytes == 64 ? 3 << 18 : 3 << 17;
+inline constexpr int64_t kFarBytes = 8 << 20;  // A larger source is partly in main memory.
 
 // A few of a block's rows tell how widely they are spread, and so whether L2 may hold them. Rows
 // that follow a recent one, as along a matrix's diagonals, are in L1 or on their way there.
@@ -57,8 +58,9 @@ TileShape<T> choose_tile(int64_t width, int64_t remaining) {
     if (width < kLanes)
       return choose_tile<T, kSteps, kLanes / 2 < 4 ? 1 : kLanes / 2>(width, remaining);
   }
-  constexpr bool kNeedsTwoEach = kSteps == (kSum | kDot) && kRegisterBytes < 64;
-  constexpr int kWidest = kNeedsTwoEach || kSteps & (kMax | kMasked) ? 4 : 8;
+  // AVX2 has to keep some of 16 on the stack, which costs less than fetching each row in two parts.
+  constexpr bool kSpills = kRegisterBytes == 32 && std::is_same_v<T, float>;
+  constexpr int kWidest = kSteps & (kMax | kMasked) ? 4 : kSpills ? 16 : 8;
   constexpr int kMost = kLanes == kWidestLanes<T, kSteps>
                             ? kWidest * kRegisterLanes<Acc<T>> / kLanes
                         : kLanes == 1 ? 3

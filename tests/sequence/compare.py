@@ -6,7 +6,8 @@ import torch
 from tests.support import assert_near, assert_rounded_once, exact, thinned
 
 # The CPU has a kernel for each register count, and these widths reach them all.
-WIDTHS = thinned([*range(1, 37), 47, 48, 49, 63, 64, 65, 81, 100, 127, 128, 129, 200, 260, 512], 7)
+_WIDE = [47, 48, 49, 63, 64, 65, 77, 81, 90, 100, 111, 116, 127, 128, 129, 200, 260, 512]
+WIDTHS = thinned([*range(1, 37), *_WIDE], 7)
 
 
 def _inside(x, shape, select):

@@ -7,14 +7,25 @@
 
 namespace paddle_ops {
 
-// A chunk of any length, N entries at a time.
+inline constexpr bool kHasMaskedStores = kRegisterBytes == 64;
+
+// A chunk that is not empty, N entries at a time.
 template <class T, int N>
 struct EntrySpan {
   using A = Acc<T>;
   using V = Vec<A, N>;
   Segment chunk;
 
-  struct Run {
+  struct FullRun {
+    int64_t entry;
+
+    KERNEL_INLINE V read(const Matrix& from, A) const {
+      return load<N>(static_cast<const T*>(from.data) + entry);
+    }
+    KERNEL_INLINE void write(T* to, const V& value) const { store(to + entry, value); }
+  };
+
+  struct LastRun {
     int64_t entry, count;
 
     KERNEL_INLINE V read(const Matrix& from, A fill) const {
@@ -26,18 +37,19 @@ struct EntrySpan {
       }
       return keep_first(load<N>(source), count, fill);
     }
+    KERNEL_INLINE void write(T* to, const V& value) const { store_first(to + entry, value, count); }
   };
 
   template <class F>
   KERNEL_INLINE void each(F f) const {
-    for (int64_t e = chunk.begin; e < chunk.end; e += N)
-      f(Run{e, lesser<int64_t>(N, chunk.end - e)});
+    int64_t e = chunk.begin;
+    for (; chunk.end - e > N; e += N) f(FullRun{e});
+    f(LastRun{e, chunk.end - e});
   }
 
   template <class F>
   KERNEL_INLINE void rewrite(const Matrix& out, F f) const {
-    each(
-        [&](const Run& at) { store_first(static_cast<T*>(out.data) + at.entry, f(at), at.count); });
+    each([&](const auto& at) { at.write(static_cast<T*>(out.data), f(at)); });
   }
 
   template <class Combine>
@@ -106,7 +118,8 @@ struct ShortSpan {
       T* to = static_cast<T*>(out.data) + bounds[s];
       const uint64_t is_kept = first_marks(bounds[s + 1] - bounds[s]);
       UNROLL for (int i = 0; i < kRegisters; ++i) {
-        const bool is_whole = kSegments == 1 && i + 1 < kRegisters;
+        // What a whole register writes past its segment, later segments overwrite.
+        const bool is_whole = !kHasMaskedStores || (kSegments == 1 && i + 1 < kRegisters);
         store_marked(to + i * kLanes, load<kLanes>(values[i] + s * kLanes),
                      is_whole ? ~0ull : is_kept >> i * kLanes);
       }
@@ -132,11 +145,9 @@ struct ShortSpan {
 template <class T>
 struct FlatSpans {
   static constexpr int N = kRegisterLanes<Acc<T>>;
-  // Sharing registers takes masked stores, which only AVX-512 has for all dtypes.
-  static constexpr bool kShares = N == 16;
-  static constexpr int kTinyLanes = lesser(N, 4), kTinySegments = kShares ? 4 : 1;
-  static constexpr int kShortLanes = kShares ? 8 : N, kShortSegments = N / kShortLanes;
-  static constexpr int kLongestShort = 4 * N;
+  static constexpr int kTinyLanes = lesser(N, 4), kTinySegments = N / kTinyLanes;
+  static constexpr int kShortLanes = lesser(N, 8), kShortSegments = N / kShortLanes;
+  static constexpr int kLongestShort = lesser(8 * N, 64);
 
   template <class F>
   KERNEL_INLINE static void visit_chunk(const F& f, const Segment& chunk) {
@@ -147,18 +158,19 @@ struct FlatSpans {
   template <class F>
   KERNEL_INLINE static void visit(const F& f, const Segments& segments, int64_t begin,
                                   int64_t end) {
+    const int64_t last_own = segments.offsets[end];  // Another thread writes what lies beyond.
     for (int64_t s = begin; s < end;) {
       const int64_t* bounds = segments.offsets + s;
       const auto longest_of = [&](int count) {
         int64_t longest = 0;
-        if (s + count > end || bounds[count] + kLongestShort > segments.entries) return kChunk;
+        if (s + count > end || bounds[count] + kLongestShort > last_own) return kChunk;
         UNROLL for (int i = 0; i < count; ++i) longest =
             greater(longest, bounds[i + 1] - bounds[i]);
         return longest;
       };
       if (const int64_t longest = longest_of(kShortSegments); longest > kLongestShort) {
         const Segment chunk = segments[s++].first_chunk();
-        if (kShares && chunk.length() <= kLongestShort) {
+        if (kShortLanes < N && chunk.length() <= kLongestShort) {
           if (chunk.length() > 0) f(EntrySpan<T, kShortLanes>{chunk});
         } else {
           visit_chunk(f, chunk);

@@ -6,7 +6,7 @@ import torch
 
 from paddle_ops import sequence_softmax
 from tests import reference
-from tests.sequence.compare import WIDTHS, assert_golden_case, assert_softmax
+from tests.sequence.compare import WIDTHS, assert_golden_case, assert_reproducible, assert_softmax
 from tests.support import (
     CHUNK,
     DTYPES,
@@ -87,3 +87,11 @@ def test_short_sequences_do_not_affect_their_neighbours(dtype, device):
     if not EMULATED and device == "cpu":
         alone = torch.cat([sequence_softmax(part[None])[0] for part in parts])
         assert_rounded_once(sequence_softmax(x, offsets_of(lengths)), alone)
+
+
+@pytest.mark.parametrize("top", [5, 70])
+def test_threads_do_not_write_into_each_others_short_sequences(top, device):
+    """Without masked stores, a short sequence's register reaches into the next sequences."""
+    lengths = torch.randint(top, (30 if EMULATED else 20_000,)).tolist()
+    softmax = partial(sequence_softmax, offsets=offsets_of(lengths).to(device))
+    assert_reproducible(softmax, torch.randn(sum(lengths), 1, device=device))

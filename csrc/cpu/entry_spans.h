@@ -120,8 +120,9 @@ struct ShortSpan {
       UNROLL for (int i = 0; i < kRegisters; ++i) {
         // What a whole register writes past its segment, later segments overwrite.
         const bool is_whole = !kHasMaskedStores || (kSegments == 1 && i + 1 < kRegisters);
-        store_marked(to + i * kLanes, load<kLanes>(values[i] + s * kLanes),
-                     is_whole ? ~0ull : is_kept >> i * kLanes);
+        const auto part = load<kLanes>(values[i] + s * kLanes);
+        is_whole ? store(to + i * kLanes, part)
+                 : store_marked(to + i * kLanes, part, is_kept >> i * kLanes);
       }
     }
   }

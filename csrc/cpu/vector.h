@@ -232,10 +232,10 @@ inline void finish_stores() {
 // Without AVX-512, at least one.
 template <class T, class A, int N>
 KERNEL_INLINE void store_marked(T* to, const Vec<A, N>& value, uint64_t marks) {
-  constexpr int kBytes = N * sizeof(T);
   T lanes[N];
   store(lanes, value);
 #if defined(__AVX512BW__)
+  constexpr int kBytes = N * sizeof(T);
   if constexpr (sizeof(T) == 2) {
     if constexpr (kBytes == 32)
       return _mm256_mask_storeu_epi16(to, marks, simd::read<__m256i>(lanes));
@@ -256,7 +256,7 @@ KERNEL_INLINE void store_marked(T* to, const Vec<A, N>& value, uint64_t marks) {
 #endif
   // Lanes past the count rewrite the last one, which takes no branch.
   const int64_t count = std::countr_one(marks);
-  if (count >= N) return static_cast<void>(std::memcpy(to, lanes, kBytes));
+  if (count >= N) return store(to, value);
   UNROLL for (int64_t i = 0; i < N - 1; ++i) to[lesser(i, count - 1)] = lanes[lesser(i, count - 1)];
 }
 
@@ -367,13 +367,20 @@ KERNEL_INLINE Vec<A, N> exp_nonpositive(const Vec<A, N>& x) {
 
   const Vec<A, N> shifted = x * A(1.4426950408889634) + kRounder, n = shifted - kRounder;
   const Vec<A, N> r = x - n * kLog2High - n * kLog2Low;
+  // e^r = 1 + r + r^2 (even + r odd). Two short chains of products take less time than a long one.
+  const Vec<A, N> square = r * r;
   double coefficient = 1;
   UNROLL for (int k = 2; k <= kDegree; ++k) coefficient /= k;
-  Vec<A, N> series = splat<N>(A(coefficient));
-  UNROLL for (int k = kDegree; k > 0; --k) series = series * r + A(coefficient *= k);
-  const auto power = map([](auto bits) { return bits << kMantissa; }, bits_as<Bits>(shifted));
+  Vec<A, N> odd = splat<N>(A(coefficient)), even = splat<N>(A(coefficient *= kDegree));
+  UNROLL for (int k = kDegree - 1; k > 2; k -= 2) {
+    odd = odd * square + A(coefficient *= k);
+    even = even * square + A(coefficient *= k - 1);
+  }
+  const Vec<A, N> excess = (odd * r + even) * square + r;
+  const auto power =
+      bits_as<A>(map([](auto bits) { return bits << kMantissa; }, bits_as<Bits>(shifted)));
   const auto flush = [](auto y, auto input) { return input < kLowest ? decltype(y){} : y; };
-  return map(flush, series * bits_as<A>(power), x);
+  return map(flush, excess * power + power, x);
 }
 
 }  // namespace paddle_ops

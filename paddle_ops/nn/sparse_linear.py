@@ -96,7 +96,7 @@ class SparseLinear(torch.nn.Module):
         rows = x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), self.in_features)
         rows, values, bias = to_low_precision(rows, self.values, self.bias)
         check_like("x", rows, values)
-        out = transposed(biased_spmm(values, transposed(rows), bias, *self._pattern()))
+        out = biased_spmm(values, transposed(rows), bias, *self._pattern())
         return out if x.dim() == 2 else out.view(*x.shape[:-1], self.out_features)
 
     def extra_repr(self) -> str:

@@ -17,7 +17,7 @@ from paddle_ops._autocast import cast_all
 from paddle_ops._checks import accumulator_dtype
 from paddle_ops._function import Function, Saved
 from paddle_ops._operator import Operator, is_plain, needs_derivative
-from paddle_ops._strides import optional_array, row_major
+from paddle_ops._strides import optional_array, row_major, transpose_out
 from paddle_ops.segments.convert import by_rows, coordinates, row_lengths
 from paddle_ops.segments.group import group_rows
 from paddle_ops.segments.layout import SEGMENTS, Pooling, Segments, row_count
@@ -159,27 +159,34 @@ class Spmm(Function):
 
 
 class BiasedSpmm(Function):
-    """`pattern @ dense + bias[:, None]`, rounded once."""
+    """`(pattern @ dense).T + bias`, rounded once: a linear layer on the columns of `dense`."""
 
     schema = f"biased_spmm(Tensor values, Tensor dense, Tensor? bias, {SEGMENTS}) -> Tensor"
     linear_in = ((1,), (0, 2))
     constants: ClassVar = {2: None}
-    allocate = staticmethod(Spmm.allocate)
+
+    @staticmethod
+    def allocate(values: Tensor, dense: Tensor, bias: Tensor | None, *pattern: Any) -> Tensor:
+        return dense.new_empty(dense.shape[1], row_count(*pattern))
 
     @staticmethod
     def compute(
         out: Tensor, values: Tensor, dense: Tensor, bias: Tensor | None, *pattern: Any
     ) -> None:
+        batch, features = out.shape
+        sums = out.t() if batch == 1 else out.new_empty(features, batch)
         gather = _gather(values, dense, pattern)
-        segment_sum_out(out, *gather, None, True, Pooling.SUM, 0.0, optional_array(bias), None)
+        segment_sum_out(sums, *gather, None, True, Pooling.SUM, 0.0, optional_array(bias), None)
+        if batch != 1:
+            transpose_out(out, sums)
 
     @staticmethod
     def gradients(saved: Saved, grad: Tensor) -> Sequence[Tensor | None]:
         values, dense, _, *pattern = saved.args
         both = _product_gradients(
-            saved.needs, values, dense, grad, (None, True), False, Segments(*pattern)
+            saved.needs, values, dense, transposed(grad), (None, True), False, Segments(*pattern)
         )
-        return *both, column_sums(transposed(grad)) if saved.needs[2] else None
+        return *both, column_sums(grad) if saved.needs[2] else None
 
 
 class SpmmExtreme(Function):

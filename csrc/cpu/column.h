@@ -60,21 +60,36 @@ struct ColumnReader {
   }
 };
 
+// The same, with each entry times its weight.
 template <class T, bool kAdjacent, bool kScattered>
-[[gnu::flatten, gnu::noinline]] bool sum_column(const Tile<T>& tile) {
+struct ProductReader {
   using A = Acc<T>;
-  const ColumnReader<T, kAdjacent> column(tile);
-  constexpr int N = decltype(column)::N;
-  const A* weights = tile.weights;
-  const int32_t* positions = tile.positions;
-  const uint32_t position_limit = tile.position_limit;
-  const auto is_valid = [&](int64_t e) {
+  static constexpr int N = ColumnReader<T, kAdjacent>::N;
+  ColumnReader<T, kAdjacent> column;
+  const A* weights;
+  const int32_t* positions;
+  uint32_t position_limit;
+
+  KERNEL_INLINE explicit ProductReader(const Tile<T>& tile)
+      : column(tile),
+        weights(tile.weights),
+        positions(tile.positions),
+        position_limit(tile.position_limit) {}
+
+  KERNEL_INLINE bool is_valid(int64_t e) const {
     return column.is_valid(e) && (!kScattered || all_below<N>(positions + e, position_limit));
-  };
-  const auto products = [&](int64_t e) {
+  }
+  KERNEL_INLINE Vec<A, N> operator[](int64_t e) const {
     return column[e] *
            (kScattered ? gather_lanes<N>(weights, positions + e, 1) : load<N>(weights + e));
-  };
+  }
+};
+
+template <class T, class Reader>
+[[gnu::flatten, gnu::noinline]] bool sum_column(const Tile<T>& tile) {
+  using A = Acc<T>;
+  constexpr int N = Reader::N;
+  const Reader products(tile);
   const int64_t *bounds = tile.bounds, base = bounds[0], segments = tile.segments;
   const Matrix results = tile.results;
   const bool rounds = !std::is_same_v<T, A> && tile.rounds;
@@ -82,14 +97,14 @@ template <class T, bool kAdjacent, bool kScattered>
     const int64_t end = bounds[s + 1] - base;
     Vec<A, N> sum{};
     for (; end - e > N; e += N) {
-      if (!is_valid(e)) [[unlikely]]
+      if (!products.is_valid(e)) [[unlikely]]
         return false;
-      sum = sum + products(e);
+      sum = sum + products[e];
     }
     if (e < end) {
-      if (!is_valid(e)) [[unlikely]]
+      if (!products.is_valid(e)) [[unlikely]]
         return false;
-      sum = sum + keep_first(products(e), end - e, A(0));
+      sum = sum + keep_first(products[e], end - e, A(0));
     }
     const auto total = fold(sum, Plus{});
     rounds ? store(results.row<T>(s), total) : store(results.row<A>(s), total);
@@ -98,6 +113,49 @@ template <class T, bool kAdjacent, bool kScattered>
   return true;
 }
 
+// Short segments would waste most of each gather, and then wait for their own folds. So this first
+// gathers the whole block, which must fit the scratch, and then folds N segments together.
+template <class T, class Reader>
+[[gnu::flatten, gnu::noinline]] bool sum_short_segments(const Tile<T>& tile) {
+  using A = Acc<T>;
+  constexpr int N = Reader::N;
+  const Reader products(tile);
+  const int64_t *bounds = tile.bounds, base = bounds[0], segments = tile.segments;
+  const int64_t count = bounds[segments] - base;
+  A* gathered = tile.scratch;
+  for (int64_t e = 0; e < count; e += N) {
+    if (!products.is_valid(e)) [[unlikely]]
+      return false;
+    store(gathered + e, products[e]);
+  }
+  const auto sum_of = [&](int64_t s) {
+    const A* terms = gathered + (bounds[s] - base);
+    int64_t left = bounds[s + 1] - bounds[s];
+    Vec<A, N> sum{};
+    for (; left > N; left -= N, terms += N) sum = sum + load<N>(terms);
+    return sum + keep_first(load<N>(terms), left, A(0));
+  };
+  const Matrix results = tile.results;
+  const bool rounds = !std::is_same_v<T, A> && tile.rounds;
+  const auto put = [&](int64_t s, const auto& totals) {
+    rounds ? store(results.row<T>(s), totals) : store(results.row<A>(s), totals);
+  };
+  int64_t s = 0;
+  for (; s + N <= segments; s += N) {
+    Vec<A, N> sums[N];
+    UNROLL for (int i = 0; i < N; ++i) sums[i] = sum_of(s + i);
+    const Vec<A, N> totals = fold_together<N>(sums);
+    if (results.stride == 1) {
+      put(s, totals);
+    } else {
+      UNROLL for (int i = 0; i < N; ++i) put(s + i, Vec<A, 1>{totals.part[0][i]});
+    }
+  }
+  for (; s < segments; ++s) put(s, fold(sum_of(s), Plus{}));
+  return true;
+}
+
+// Spreads each segment's factor over its entries first, so that every gather is a full one.
 template <class T, bool kAdjacent>
 [[gnu::flatten, gnu::noinline]] bool dot_column(const Tile<T>& tile) {
   const ColumnReader<T, kAdjacent> column(tile);
@@ -105,16 +163,20 @@ template <class T, bool kAdjacent>
   const int64_t *bounds = tile.bounds, base = bounds[0], segments = tile.segments;
   const int64_t count = bounds[segments] - base;
   const Matrix held = tile.held;
-  Acc<T>* dots = tile.dots;
+  Acc<T>*dots = tile.dots, *factors = tile.scratch;
   for (int64_t s = 0; s < segments; ++s) {
-    const auto factor = splat<N>(load<1>(held.row<T>(s)).part[0]);
-    // What a register writes past its segment, the next segment overwrites.
-    for (int64_t e = bounds[s] - base, end = bounds[s + 1] - base; e < end; e += N) {
-      if (!column.is_valid(e)) [[unlikely]]
-        return false;
-      const auto products = column[e] * factor;
-      e + N <= count ? store(dots + e, products) : store_first(dots + e, products, count - e);
-    }
+    const auto factor = splat<2 * N>(load<1>(held.row<T>(s)).part[0]);
+    // What is written past a segment, the next segment overwrites.
+    int64_t e = bounds[s] - base;
+    const int64_t end = bounds[s + 1] - base;
+    do store(factors + e, factor);
+    while ((e += 2 * N) < end);
+  }
+  for (int64_t e = 0; e < count; e += N) {
+    if (!column.is_valid(e)) [[unlikely]]
+      return false;
+    const auto products = column[e] * load<N>(factors + e);
+    e + N <= count ? store(dots + e, products) : store_first(dots + e, products, count - e);
   }
   return true;
 }
@@ -123,10 +185,14 @@ template <class T, unsigned kStep>
 bool run_column(const Tile<T>& tile) {
   return with_flag<true>(tile.source.stride == 1, [&](auto adjacent) {
     if constexpr (kStep == kDot) return dot_column<T, adjacent>(tile);
+    const auto sum = [&]<class Reader>() {
+      return tile.has_short_segments ? sum_short_segments<T, Reader>(tile)
+                                     : sum_column<T, Reader>(tile);
+    };
     if constexpr (std::is_same_v<T, Acc<T>>) {
-      if (tile.scattered) return sum_column<T, adjacent, true>(tile);
+      if (tile.scattered) return sum.template operator()<ProductReader<T, adjacent, true>>();
     }
-    return sum_column<T, adjacent, false>(tile);
+    return sum.template operator()<ProductReader<T, adjacent, false>>();
   });
 }
 

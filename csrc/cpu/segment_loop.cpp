@@ -28,7 +28,7 @@ class Loop {
 
   // Whatever form the entries come in, the tiles get them as plain arrays.
   struct alignas(64) Workspace {
-    A weights[kChunk + kLookahead], dots[kChunk], unfolded[kChunk * 16 / sizeof(A)];
+    A weights[kChunk + kLookahead], dots[kChunk], scratch[kChunk * 16 / sizeof(A)];
     int32_t rows[kChunk + kLookahead], positions[kChunk + kLookahead];
     std::optional<Prefetch> prefetch;  // What suited the last block, whose rows are still in L1.
   };
@@ -45,6 +45,7 @@ class Loop {
         first_column_(first_column),
         width_(gather.source.width),
         panels_(suits_panels<T>(gather, reduction, dots.out)),
+        is_short_column_(is_column_of_short_segments(gather)),
         shapes_(choose_tiles<T>(gather, reduction, dots.out, panels_)) {
     sink_.direct.streams &= gather.head_width() * sizeof(T) % 64 == 0 && !panels_;
   }
@@ -159,7 +160,7 @@ class Loop {
     const int64_t* offsets = segments_.offsets;
     const int64_t begin = offsets[first];
     int64_t limit = begin + kChunk;
-    if (reads_in_place<T>(gather_, reduction_) && !dots_.out) {
+    if (reads_in_place<T>(gather_, reduction_) && !dots_.out && !is_short_column_) {
       limit =
           greater(limit, lesser(begin + kChunksInPlace * kChunk, segments_.entries - kLookahead));
     }
@@ -237,7 +238,8 @@ class Loop {
                          : nullptr;
     tile.dots = dots_in_place ? static_cast<A*>(dots_.out) + begin : workspace.dots;
     tile.rounds = block.is_direct;
-    tile.unfolded = workspace.unfolded;
+    tile.scratch = workspace.scratch;
+    tile.has_short_segments = is_short_column_;
     tile.winners_by_segment = gather_.winners_by_segment;
 
     for (int64_t head = 0; head < gather_.heads; ++head) {
@@ -328,7 +330,7 @@ class Loop {
   Sink sink_;
   const Dots& dots_;
   const int64_t first_column_, width_;
-  const bool panels_;
+  const bool panels_, is_short_column_;
   const std::vector<TileShape<T>> shapes_;
   mutable std::atomic<bool> found_invalid_ = false;
 };

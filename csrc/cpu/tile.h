@@ -47,13 +47,16 @@ struct Tile {
   bool rounds;
   Matrix best;  // Of int32 entry numbers, for kMax.
 
-  Matrix held;  // For kDot, as are the next three.
+  Matrix held;  // For kDot, as are the next two.
   A* dots;
   bool adds_dots;
-  A* unfolded;  // Scratch: 16 bytes per entry.
+
+  A* scratch;  // 16 bytes for each of kChunk entries.
 
   Matrix winners;  // For kMasked.
   bool winners_by_segment;
+
+  bool has_short_segments;  // For a single column.
 };
 
 // Finishing the dot products of a whole block at once keeps the shuffles full width.
@@ -228,7 +231,7 @@ template <class T, unsigned kSteps, int kLanes, int kRegisters>
         dots[i] = visit(sums[0]);
       }
       if constexpr (kSteps & kDot)
-        store(tile.unfolded + (e - kGroup) * kUnfolded, fold_together<kGroup>(dots));
+        store(tile.scratch + (e - kGroup) * kUnfolded, fold_together<kGroup>(dots));
     }
     // Any turn may be the last: a loop for the remainder would add a mispredicted branch.
     while (e < end) {
@@ -237,7 +240,7 @@ template <class T, unsigned kSteps, int kLanes, int kRegisters>
           return false;
         const auto dot = visit(sums[turn]);
         if constexpr (kSteps & kDot)
-          store(tile.unfolded + (e - 1) * kUnfolded, fold<kUnfolded>(dot, Plus{}));
+          store(tile.scratch + (e - 1) * kUnfolded, fold<kUnfolded>(dot, Plus{}));
         if (e == end) break;
       }
     }
@@ -260,7 +263,7 @@ template <class T, unsigned kSteps, int kLanes, int kRegisters>
     result_start += given.results.stride;
   }
   if constexpr (kSteps & kDot)
-    finish_dots<A, kUnfolded>(given.dots, tile.unfolded, e, given.adds_dots);
+    finish_dots<A, kUnfolded>(given.dots, tile.scratch, e, given.adds_dots);
   return true;
 }
 

@@ -20,7 +20,7 @@ template <class T>
 Prefetch choose_prefetch(const Matrix& source, const int32_t* rows, int64_t count) {
   constexpr int kSamples = 8, kRecent = 16;
   const double row_bytes = source.width * sizeof(T);
-  if (count == 0) return Prefetch::kNone;
+  if (count == 0 || source.width == 1) return Prefetch::kNone;
   // Wide rows have time for it, and gain even if they are adjacent.
   if (row_bytes > kNarrowBytes && source.rows * row_bytes > kFarBytes) return Prefetch::kToL2;
   int32_t least = rows[0], most = least, followers = 0;
@@ -104,6 +104,12 @@ template <class T>
 bool reads_in_place(const Gather& gather, Reduction reduction) {
   return std::is_same_v<T, Acc<T>> && gather.heads == 1 && gather.rows && !gather.winners &&
          (reduction == Reduction::kNone || (reduction == Reduction::kSum && gather.weights));
+}
+
+// Decided for the whole job, since the two kernels round differently and blocks vary with threads.
+inline bool is_column_of_short_segments(const Gather& gather) {
+  constexpr int64_t kShortMean = 12;
+  return gather.head_width() == 1 && gather.segments.entries < kShortMean * gather.segments.count;
 }
 
 // A visit to a panel reloads the segment's own row, which takes five entries or so to pay for.

@@ -14,12 +14,22 @@ from tests.sparse.test_sampled import dots, operands
 from tests.support import CHUNK, DTYPES, EMULATED, assert_rounded_once, exact
 
 cpu_kernels_only = pytest.mark.skipif(EMULATED, reason="only the CPU has this route")
+# The CPU has one kernel for a column of short rows, and one for long rows.
+short_and_long_rows = pytest.mark.parametrize("steps", [20, 36])
 
 
-def staircase(form, device):
+def staircase(steps, form, device):
     """Row i has i entries, which ends rows at every lane of a register."""
-    rows = torch.arange(20).repeat_interleave(torch.arange(20))
-    return graph_of(rows, torch.randint(30, rows.shape), (21, 30), form, device)
+    rows = torch.arange(steps).repeat_interleave(torch.arange(steps))
+    return graph_of(rows, torch.randint(30, rows.shape), (steps + 1, 30), form, device)
+
+
+def short_rows(form, device):
+    """Three entries to a row, in many blocks, around one row that fills a block and one longer."""
+    lengths = torch.randint(7, (12_000,))
+    lengths[[100, 7000]] = torch.tensor([CHUNK, 2 * CHUNK + 5])
+    rows = torch.arange(12_000).repeat_interleave(lengths)
+    return graph_of(rows, torch.randint(9000, rows.shape), (12_000, 9000), form, device)
 
 
 def dense_graph(form, device):
@@ -32,22 +42,35 @@ def dense_graph(form, device):
     return graph_of(rows, cols, is_stored.shape, form, device)
 
 
+@short_and_long_rows
 @pytest.mark.parametrize("form", FORMATS)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_single_columns(form, dtype, device):
-    graph, draw = staircase(form, device), partial(exact, dtype=dtype, device=device)
+def test_single_columns(steps, form, dtype, device):
+    graph, draw = staircase(steps, form, device), partial(exact, dtype=dtype, device=device)
     for layout in (torch.clone, gapped_rows):
         assert_multiplies(graph, draw(graph.nnz), draw(30, 1), layout=layout)
         assert_matches(*dots(graph), *operands(graph, 1, dtype=dtype), layout=layout)
     assert_multiplies(graph, draw(graph.nnz, 2), draw(30, 2, 1))
 
 
+@short_and_long_rows
 @pytest.mark.parametrize("form", FORMATS)
-def test_a_single_column_keeps_nan_in_the_rows_that_have_it(form, device):
-    graph = staircase(form, device)
+def test_a_single_column_keeps_nan_in_the_rows_that_have_it(steps, form, device):
+    graph = staircase(steps, form, device)
     values, x = exact(graph.nnz, device=device), exact(30, 1, device=device)
     values[graph.rows == 9], x[4] = torch.nan, torch.inf
     assert_multiplies(graph, values, x)
+
+
+@cpu_kernels_only
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_single_column_of_many_short_rows(form, dtype, device):
+    graph, draw = short_rows(form, device), partial(exact, dtype=dtype, device=device)
+    values, x = draw(graph.nnz), draw(9000, 1)
+    assert_multiplies(graph, values, x)
+    assert_matches(*dots(graph), *operands(graph, 1, dtype=dtype))
+    assert_reproducible(product_of(graph), torch.randn_like(values), torch.randn_like(x))
 
 
 @cpu_kernels_only
@@ -92,12 +115,14 @@ def test_dense_patterns_with_wide_operands_that_are_read_many_times(device):
 
 @cpu_kernels_only
 @pytest.mark.parametrize("field", ["indices", "order"])
-@pytest.mark.parametrize("width", [1, 32, 128])
-def test_an_index_out_of_range_is_named_wherever_it_stands(width, field):
-    graph = dense_graph("coo", "cpu")
+@pytest.mark.parametrize(
+    ("make", "width"), [(short_rows, 1), (dense_graph, 1), (dense_graph, 32), (dense_graph, 128)]
+)
+def test_an_index_out_of_range_is_named_wherever_it_stands(make, width, field):
+    graph = make("coo", "cpu")
     values, (a, b), pattern = exact(graph.nnz), operands(graph, width), graph.pattern.pattern
     for position in (0, 7, 8, 70, graph.nnz // 2, graph.nnz - 9, graph.nnz - 1):
-        for bad in (-1, 210 if field == "indices" else graph.nnz):
+        for bad in (-1, pattern.minor if field == "indices" else graph.nnz):
             tampered = getattr(pattern, field).clone()
             tampered[position] = bad
             matrix = SparseMatrix(pattern._replace(**{field: tampered}), values)

@@ -117,45 +117,62 @@ void convolve(Call& call, const Convolution& conv, const Matrix& weight, const M
   });
 }
 
-// An item is one tap and one panel of columns, over a group of rows. Groups are fixed by the
-// shapes alone and added in order, so the result does not depend on the thread count.
+// An item is one tap and a strip of panels, over a group of rows. Groups are fixed by the shapes
+// alone and added in order, so the result does not depend on the thread count.
 template <class A, int N>
 void convolve_backward_weight(Call& call, const Convolution& conv, const Matrix& grad,
                               const Matrix& out) {
   constexpr int64_t kEnoughItems = 64, kFewestGroupRows = 2048;
-  const int64_t depth = conv.x.width, panels = ceil_div(out.width, N),
-                parts = conv.window.length * panels;
+  // Reading x down its columns misses L1, so narrow panels share one reading.
+  constexpr int64_t kStrip = kRegisterBytes == 64 ? 1 : 8;
+  const int64_t depth = conv.x.width, taps = conv.window.length, panels = ceil_div(out.width, N);
+  const int64_t strips = ceil_div(panels, kStrip), parts = taps * panels;
   const int64_t groups =
-      std::clamp<int64_t>(grad.rows / kFewestGroupRows, 1, ceil_div(kEnoughItems, parts));
+      std::clamp<int64_t>(grad.rows / kFewestGroupRows, 1, ceil_div(kEnoughItems, taps * strips));
   const int64_t group_rows = ceil_div(grad.rows, groups), part_size = (depth + 1) * N,
-                items = groups * parts;
-  A* partials = call.scratch<A>(items, part_size);
+                items = groups * taps * strips;
+  A* partials = call.scratch<A>(groups * parts, part_size);
 
   Schedule schedule(items, double(grad.rows) * out.rows * out.width / 8);
   schedule.tasks = items;
-  A* buffers = call.scratch<A>(schedule.workers, kDepth * N);
+  A* buffers = call.scratch<A>(schedule.workers, kStrip * kDepth * N);
   schedule.run([&](int64_t item, int64_t worker) {
-    A *panel = buffers + worker * kDepth * N, *partial = partials + item * part_size;
-    const int64_t tap = item % parts / panels, p = item % panels, first = item / parts * group_rows;
+    const int64_t tap = item / strips % taps, first = item / strips / taps * group_rows;
     const int64_t last = lesser(grad.rows, first + group_rows);
+    const int64_t first_panel = item % strips * kStrip, used = lesser(kStrip, panels - first_panel);
+    A* strip = buffers + worker * kStrip * kDepth * N;
+    A* partial = partials + (item / strips * panels + first_panel) * part_size;
     int64_t rows[kDepth + 1];
     const A* sources[kDepth + 1];
-    std::fill_n(partial, part_size, A(0));
+    std::fill_n(partial, used * part_size, A(0));
     for (int64_t begin = first; begin < last; begin += kDepth) {
       const int64_t count = conv.list(tap, begin, lesser(last, begin + kDepth), rows, sources);
-      for (int64_t k = 0; k < count; ++k)
-        pack_row<N>(panel + k * N, grad.row<A>(rows[k]) + p * N, out.width - p * N);
+      for (int64_t k = 0; k < count; ++k) {
+        for (int64_t p = 0, column = first_panel * N; p < used; ++p, column += N)
+          pack_row<N>(strip + (p * kDepth + k) * N, grad.row<A>(rows[k]) + column,
+                      out.width - column);
+      }
       for (int64_t d = 0; d < depth; d += kRows) {
-        A* sums[kRows];
-        UNROLL for (int r = 0; r < kRows; ++r) sums[r] = partial + lesser(d + r, depth) * N;
+        const auto multiply = [&](int64_t p, auto left) {
+          A* sums[kRows];
+          UNROLL for (int r = 0; r < kRows; ++r) sums[r] =
+              partial + p * part_size + lesser(d + r, depth) * N;
+          multiply_tile<A, N>(sums, left, strip + p * kDepth * N, count);
+        };
+        A kept[kDepth][kRows];
+        const auto keep = [&](int r, int64_t k, A value) {
+          if constexpr (kStrip > 1) kept[k][r] = value;
+          return value;
+        };
         if (d + kRows <= depth) {
-          multiply_tile<A, N>(
-              sums, [&](int r, int64_t k) { return sources[k][d + r]; }, panel, count);
+          multiply(0, [&](int r, int64_t k) { return keep(r, k, sources[k][d + r]); });
         } else {
-          multiply_tile<A, N>(
-              sums, [&](int r, int64_t k) { return sources[k][lesser(d + r, depth - 1)]; }, panel,
-              count);
+          multiply(0, [&](int r, int64_t k) {
+            return keep(r, k, sources[k][lesser(d + r, depth - 1)]);
+          });
         }
+        for (int64_t p = 1; p < used; ++p)
+          multiply(p, [&](int r, int64_t k) { return kept[k][r]; });
       }
     }
   });

@@ -68,7 +68,8 @@ def test_sizes_around_the_panels(dtype, device):
     sizes = [(1, 1), (8, 16), (5, 17), (7, 33), (13, 64), (130, 7), (16, 130)]
     for width, columns in thinned(sizes, 2):
         assert_convolves([3, 0, 20, 7], width, columns, dtype=dtype, device=device)
-    assert_convolves([239, 1, 4200, 2], 2, 3, dtype=dtype, device=device)
+    for columns in thinned([3, 150], 2):
+        assert_convolves([239, 1, 4200, 2], 2, columns, dtype=dtype, device=device)
 
 
 def test_strides(device):

@@ -17,7 +17,8 @@ struct Team {
     const auto sweep = [&]<int N>(Lanes<N> lanes) {
       for (; column + N <= width; column += N) f(lanes, column);
     };
-    if constexpr (kRegisters > 1) sweep(Lanes<kRegisters * kLanes>{});
+    if constexpr (kRegisters > 4) sweep(Lanes<kRegisters * kLanes>{});
+    if constexpr (kRegisters > 1) sweep(Lanes<lesser(kRegisters, 4) * kLanes>{});
     sweep(Lanes<kLanes>{});
     if (column == width) return;
     if constexpr (kLanes > 4) sweep(Lanes<4>{});

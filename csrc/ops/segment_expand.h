@@ -8,6 +8,8 @@ namespace paddle_ops {
 template <class T>
 struct ExpandRows {
   using A = Acc<T>;
+  // Memory takes long runs of stores faster, and only one row has to be held.
+  static constexpr int kRegisters = 2 * kTileRegisters;
   Segments segments;
   Indices order, added_rows;
   Matrix out, source, added, winners;
@@ -18,7 +20,7 @@ struct ExpandRows {
     segments.for_parts(begin, end, [&](const Segment& segment, int64_t first, int64_t last) {
       const Divisor<A> divisor(pooling, segment.length());
       const int64_t picked = pooling == Pooling::kFirst ? segment.begin : segment.end - 1;
-      team.template columns<kTileRegisters>(out.width, [&]<int N>(Lanes<N>, int64_t c) {
+      team.template columns<kRegisters>(out.width, [&]<int N>(Lanes<N>, int64_t c) {
         const Vec<A, N> share = divisor.divide(load<N>(source.row<T>(segment.index) + c));
         const auto write = [&](auto value_at) {
           for (int64_t e = first; e < last; ++e)

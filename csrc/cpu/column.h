@@ -85,14 +85,35 @@ struct ProductReader {
   }
 };
 
+// Stores the totals of N segments from `s` on.
+template <class T>
+struct ColumnWriter {
+  using A = Acc<T>;
+  Matrix results;
+  bool rounds;
+
+  KERNEL_INLINE explicit ColumnWriter(const Tile<T>& tile)
+      : results(tile.results), rounds(!std::is_same_v<T, A> && tile.rounds) {}
+
+  template <int N>
+  KERNEL_INLINE void operator()(int64_t s, const Vec<A, N>& totals) const {
+    if constexpr (N > 1) {
+      if (results.stride != 1) {
+        UNROLL for (int i = 0; i < N; ++i) operator()(s + i, Vec<A, 1>{totals.part[0][i]});
+        return;
+      }
+    }
+    rounds ? store(results.row<T>(s), totals) : store(results.row<A>(s), totals);
+  }
+};
+
 template <class T, class Reader>
 [[gnu::flatten, gnu::noinline]] bool sum_column(const Tile<T>& tile) {
   using A = Acc<T>;
   constexpr int N = Reader::N;
   const Reader products(tile);
   const int64_t *bounds = tile.bounds, base = bounds[0], segments = tile.segments;
-  const Matrix results = tile.results;
-  const bool rounds = !std::is_same_v<T, A> && tile.rounds;
+  const ColumnWriter<T> put(tile);
   for (int64_t s = 0, e = 0; s < segments; ++s) {
     const int64_t end = bounds[s + 1] - base;
     Vec<A, N> sum{};
@@ -106,8 +127,7 @@ template <class T, class Reader>
         return false;
       sum = sum + keep_first(products[e], end - e, A(0));
     }
-    const auto total = fold(sum, Plus{});
-    rounds ? store(results.row<T>(s), total) : store(results.row<A>(s), total);
+    put(s, fold(sum, Plus{}));
     e = end;
   }
   return true;
@@ -135,21 +155,12 @@ template <class T, class Reader>
     for (; left > N; left -= N, terms += N) sum = sum + load<N>(terms);
     return sum + keep_first(load<N>(terms), left, A(0));
   };
-  const Matrix results = tile.results;
-  const bool rounds = !std::is_same_v<T, A> && tile.rounds;
-  const auto put = [&](int64_t s, const auto& totals) {
-    rounds ? store(results.row<T>(s), totals) : store(results.row<A>(s), totals);
-  };
+  const ColumnWriter<T> put(tile);
   int64_t s = 0;
   for (; s + N <= segments; s += N) {
     Vec<A, N> sums[N];
     UNROLL for (int i = 0; i < N; ++i) sums[i] = sum_of(s + i);
-    const Vec<A, N> totals = fold_together<N>(sums);
-    if (results.stride == 1) {
-      put(s, totals);
-    } else {
-      UNROLL for (int i = 0; i < N; ++i) put(s + i, Vec<A, 1>{totals.part[0][i]});
-    }
+    put(s, fold_together<N>(sums));
   }
   for (; s < segments; ++s) put(s, fold(sum_of(s), Plus{}));
   return true;

@@ -21,20 +21,39 @@ KERNEL_INLINE bool all_below(const int32_t* indices, uint32_t limit) {
   return !any;
 }
 
-// base[indices[i] * stride] in lane i. This beats the gather instructions of AVX2 and AVX-512.
-template <int N, class T>
-KERNEL_INLINE Vec<Acc<T>, N> gather_lanes(const T* base, const int32_t* indices, int64_t stride) {
+// N indices in registers. Loads are the limit, so each takes two.
+template <int N>
+struct IndexPairs {
   static_assert(std::endian::native == std::endian::little);
-  // Loads are the limit, so each takes two indices. The compiler would split them again.
   uint64_t pairs[N / 2];
-  UNROLL for (int i = 0; i < N / 2; ++i) {
-    pairs[i] = simd::read<uint64_t>(indices + 2 * i);
-    asm("" : "+r"(pairs[i]));
+
+  KERNEL_INLINE explicit IndexPairs(const int32_t* indices) {
+    UNROLL for (int i = 0; i < N / 2; ++i) {
+      uint64_t pair = simd::read<uint64_t>(indices + 2 * i);
+      asm("" : "+r"(pair));  // The compiler would split the load again.
+      pairs[i] = pair;
+    }
   }
-  return [&]<int... I>(std::integer_sequence<int, I...>) {
-    return Vec<Acc<T>, N>{Register<Acc<T>, N>{
-        load<1>(base + int64_t(uint32_t(pairs[I / 2] >> I % 2 * 32)) * stride).part[0]...}};
-  }(std::make_integer_sequence<int, N>());
+
+  KERNEL_INLINE int64_t operator[](int i) const { return uint32_t(pairs[i / 2] >> i % 2 * 32); }
+
+  // base[index i * stride] in lane i. This beats the gather instructions of AVX2 and AVX-512.
+  template <class T>
+  KERNEL_INLINE Vec<Acc<T>, N> gather(const T* base, int64_t stride) const {
+    return [&]<int... I>(std::integer_sequence<int, I...>) {
+      return Vec<Acc<T>, N>{Register<Acc<T>, N>{load<1>(base + (*this)[I] * stride).part[0]...}};
+    }(std::make_integer_sequence<int, N>());
+  }
+};
+
+// Fills factors[begin, end) N at a time. What lands past a segment, the next one overwrites.
+template <int N, class T>
+KERNEL_INLINE void spread_factor(Acc<T>* factors, int64_t begin, int64_t end, const T* from) {
+  const auto factor = splat<N>(load<1>(from).part[0]);
+  store(factors + begin, factor);
+  if (end - begin <= N) return;
+  for (int64_t aligned = (begin & -N) + N; aligned < end; aligned += N)
+    store(factors + aligned, factor);
 }
 
 // Reads a register's worth of a block's entries at a time. At the end of a segment that includes
@@ -56,7 +75,7 @@ struct ColumnReader {
 
   KERNEL_INLINE bool is_valid(int64_t e) const { return all_below<N>(rows + e, row_limit); }
   KERNEL_INLINE Vec<Acc<T>, N> operator[](int64_t e) const {
-    return gather_lanes<N>(source, rows + e, kAdjacent ? 1 : stride);
+    return IndexPairs<N>(rows + e).gather(source, kAdjacent ? 1 : stride);
   }
 };
 
@@ -81,7 +100,7 @@ struct ProductReader {
   }
   KERNEL_INLINE Vec<A, N> operator[](int64_t e) const {
     return column[e] *
-           (kScattered ? gather_lanes<N>(weights, positions + e, 1) : load<N>(weights + e));
+           (kScattered ? IndexPairs<N>(positions + e).gather(weights, 1) : load<N>(weights + e));
   }
 };
 
@@ -175,14 +194,8 @@ template <class T, bool kAdjacent>
   const int64_t count = bounds[segments] - base;
   const Matrix held = tile.held;
   Acc<T>*dots = tile.dots, *factors = tile.scratch;
-  for (int64_t s = 0; s < segments; ++s) {
-    const auto factor = splat<2 * N>(load<1>(held.row<T>(s)).part[0]);
-    // What is written past a segment, the next segment overwrites.
-    int64_t e = bounds[s] - base;
-    const int64_t end = bounds[s + 1] - base;
-    do store(factors + e, factor);
-    while ((e += 2 * N) < end);
-  }
+  for (int64_t s = 0; s < segments; ++s)
+    spread_factor<2 * N>(factors, bounds[s] - base, bounds[s + 1] - base, held.row<T>(s));
   for (int64_t e = 0; e < count; e += N) {
     if (!column.is_valid(e)) [[unlikely]]
       return false;

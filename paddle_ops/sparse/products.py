@@ -15,6 +15,7 @@ from torch._subclasses.fake_tensor import is_fake
 
 from paddle_ops._autocast import cast_all
 from paddle_ops._checks import accumulator_dtype
+from paddle_ops._extension import declare_kernel
 from paddle_ops._function import Function, Saved
 from paddle_ops._operator import Operator, is_plain, needs_derivative
 from paddle_ops._strides import optional_array, row_major, transpose_out
@@ -26,12 +27,30 @@ from paddle_ops.segments.reduce import column_sums
 from paddle_ops.sparse.transpose import transposed
 
 _FUSED_ROW_BYTES, _FUSED_ROW_ENTRIES = 256, 10
+_SCATTERED_ROW_ENTRIES = 8
+
+_scatter_column_out = declare_kernel(
+    "scatter_column_out",
+    "Tensor(a!) out, Tensor(b!)? dots, Tensor? held, Tensor source, Tensor offsets, "
+    "Tensor indices, Tensor? weights, bool? accumulate",
+)
 
 
 def _gather(values: Tensor | None, dense: Tensor, pattern: Sequence[Any]) -> tuple[Any, ...]:
     """The arguments with which the segment loop computes `pattern @ dense`."""
     heads = dense.shape[1] if dense.dim() == 3 else 1
     return row_major(dense), *by_rows(*pattern), optional_array(values), heads
+
+
+def _scatters(dense: Tensor, pattern: Sequence[Any]) -> bool:
+    """Whether to multiply a single column by a transpose without forming that.
+
+    The shorter the transpose's rows are, the fewer threads this route can use.
+    """
+    _, indices, order, rows, flipped = pattern
+    if not flipped or order is not None or not dense.is_cpu:
+        return False
+    return dense.shape[1:] == (1,) and indices.shape[0] >= _SCATTERED_ROW_ENTRIES * rows
 
 
 def _is_batched(x: Tensor) -> bool:
@@ -67,18 +86,32 @@ def _row_sparse_gradient(
     )
 
 
-def _fuses(values: Tensor, dense: Tensor, grad: Tensor) -> bool:
-    """Whether to get both gradients from one pass over the transpose, which reads grad once.
+def _fused_gradients(
+    values: Tensor, dense: Tensor, grad: Tensor, pattern: Segments
+) -> tuple[Tensor, Tensor] | None:
+    """Both gradients from one pass, which reads grad once, or None if that would not pay.
 
-    It then has to scatter the gradient of values, which costs more than rereading narrow rows,
-    unless there are only a few entries to each. A single column has a faster kernel of its own.
+    A pass over the transpose has to scatter the gradient of values. That costs more than rereading
+    narrow rows, unless there are only a few entries to each.
     """
-    if not (dense.is_cpu and is_plain(values, dense, grad)):
-        return False
-    width = dense.shape[-1]
+    if not (dense.is_cpu and is_plain(values, dense, grad)) or needs_derivative(
+        values, dense, grad
+    ):
+        return None
+    width, flipped = dense.shape[-1], pattern.t()
+    scatters = _scatters(grad, flipped)
     is_short = width > 1 and values.shape[0] < _FUSED_ROW_ENTRIES * grad.shape[0]
-    is_wide = width * dense.element_size() >= _FUSED_ROW_BYTES
-    return (is_short or is_wide) and not needs_derivative(values, dense, grad)
+    if not (scatters or is_short or width * dense.element_size() >= _FUSED_ROW_BYTES):
+        return None
+    by_values, by_dense = values.new_empty(*values.shape), dense.new_empty(*dense.shape)
+    if scatters:
+        _scatter_column_out(
+            by_dense, by_values, dense.contiguous(), grad, *pattern[:2], values.contiguous(), None
+        )
+    else:
+        gather = _gather(values, grad, flipped)
+        segment_dot_out(by_values, by_dense, row_major(dense), *gather, None, True, None)
+    return by_values, by_dense
 
 
 def _product_gradients(
@@ -97,11 +130,8 @@ def _product_gradients(
         and needs[1]
         and winners is None
         and not sparse_grad
-        and _fuses(values, dense, grad)
+        and (both := _fused_gradients(values, dense, grad, pattern))
     ):
-        both = values.new_empty(*values.shape), dense.new_empty(*dense.shape)
-        gather = _gather(values, grad, pattern.t())
-        segment_dot_out(*both, row_major(dense), *gather, None, True, None)
         return both
     by_values = sddmm(grad, dense, *mask, *pattern) if needs[0] else None
     if not needs[1]:
@@ -137,6 +167,10 @@ class Spmm(Function):
         *pattern: Any,
         accumulate: bool | None = None,
     ) -> None:
+        if pooling == Pooling.SUM and winners is None and _scatters(dense, pattern):
+            weights = optional_array(values)
+            _scatter_column_out(out, None, None, dense, *pattern[:2], weights, accumulate)
+            return
         segment_sum_out(
             out, *_gather(values, dense, pattern), winners, by_row, pooling, 0.0, None, accumulate
         )

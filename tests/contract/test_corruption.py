@@ -36,11 +36,16 @@ def kernel_calls():
     step = [s["table"], s["x"], *groups, False, False, 7, 0.1, 0.01]
     state, pattern = s["table"].abs(), s.coo.pattern[:3]
     both = [s["values"], s["pooled"], s["pooled"], s["table"], *pattern, s["values"], 1]
+    column = [s["table"][:, 0], s["values"], s["table"][:, 0], s["pooled"][:, 0]]
     more = {
         "sgd_out": [[*step, state, 0.9, 0.1, True]],
         "adagrad_out": [[*step, state, 1e-8, False], [*step, state[:, 0], 1e-8, True]],
         "adam_out": [[*step, state, state, 0.9, 0.99, 1e-8, 3.0, True]],
         "prefer_huge_pages": [[s["values"]]],
+        "scatter_column_out": [
+            [*column, *s.csr.pattern[:2], s["values"], None],
+            [column[0], None, None, column[3], *s.csr.pattern[:2], None, True],
+        ],
         "segment_dot_out": [[*both, None, True, False]],
     }
     return {name: recorded_calls().get(name, []) + more.get(name, []) for name in KERNELS}

@@ -141,7 +141,8 @@ class Loop {
 
   Block allocate(int64_t rows) {
     Block block{};
-    const int64_t stride = width_ < 16 ? ceil_div(width_, 4) * 4 : ceil_div(width_, 16) * 16;
+    const int64_t lanes = width_ == 1 ? 1 : width_ < 16 ? 4 : 16;
+    const int64_t stride = ceil_div(width_, lanes) * lanes;
     if (rows == 0 || reduction_ == Reduction::kNone) return block;
     block.values = {call_.scratch<A>(rows, stride), rows, width_, stride};
     if (reduction_ == Reduction::kMax) {

@@ -51,7 +51,7 @@ template <class T, Reduction kReduction, class Epilogue>
 void reduce_segments(Call& call, const Gather& gather, const Epilogue& epilogue,
                      const Dots& dots = {}) {
   constexpr int64_t kSegmentsAhead = 12;
-  const auto finish = [&](const Block& block, int64_t first_column, int64_t width) {
+  const auto finish_rows = [&](const Block& block, int64_t first_column, int64_t width) {
     const Epilogue local = epilogue;
     for (int64_t s = block.first; s < block.last; ++s) {
       if constexpr (requires { local.prefetch(s); }) {
@@ -62,6 +62,10 @@ void reduce_segments(Call& call, const Gather& gather, const Epilogue& epilogue,
           {}, block.values.row<Acc<T>>(i), block.entries.row<int32_t>(i), first_column, width};
       local(gather.segments[s], reduced);
     }
+  };
+  // With a constant width, a single column pays for no loops over columns.
+  const auto finish = [&](const Block& block, int64_t first_column, int64_t width) {
+    width == 1 ? finish_rows(block, first_column, 1) : finish_rows(block, first_column, width);
   };
   Sink sink{{}, finish, requires { epilogue.plain_target(); }};
   if constexpr (requires { epilogue.plain_target(); }) sink.direct = epilogue.plain_target();

@@ -32,10 +32,12 @@ struct Scatter {
   [[gnu::flatten, gnu::noinline]] bool add_block(double* sums, int64_t begin, int64_t end) const {
     alignas(64) A factors[kChunk + 2 * N];
     const Scatter local = *this;
-    local.segments.for_parts(begin, end, [&](const Segment& segment, int64_t first, int64_t last) {
-      spread_factor<2 * N>(factors, first - begin, last - begin,
-                           local.source.template row<T>(segment.index));
-    });
+    const int64_t* offsets = local.segments.offsets;
+    for (int64_t s = local.segments.holding(begin).index, first = begin; first < end;
+         first = offsets[++s]) {
+      spread_factor<2 * N>(factors, first - begin, lesser(offsets[s + 1], end) - begin,
+                           local.source.template row<T>(s));
+    }
     const auto terms_at = [&]<int M>(Lanes<M>, int64_t e) {
       const auto factor = load<M>(factors + (e - begin));
       return local.weights ? factor * load<M>(local.weights + e) : factor;

@@ -94,9 +94,8 @@ def _fused_gradients(
     A pass over the transpose has to scatter the gradient of values. That costs more than rereading
     narrow rows, unless there are only a few entries to each.
     """
-    if not (dense.is_cpu and is_plain(values, dense, grad)) or needs_derivative(
-        values, dense, grad
-    ):
+    operands = values, dense, grad
+    if not (dense.is_cpu and is_plain(*operands)) or needs_derivative(*operands):
         return None
     width, flipped = dense.shape[-1], pattern.t()
     scatters = _scatters(grad, flipped)

@@ -26,7 +26,7 @@ from paddle_ops.segments.loop import segment_dot_out, segment_max_out, segment_s
 from paddle_ops.segments.reduce import column_sums
 from paddle_ops.sparse.transpose import transposed
 
-_FUSED_ROW_BYTES, _FUSED_ROW_ENTRIES = 256, 10
+_FUSED_ROW_BYTES = 256
 _SCATTERED_ROW_ENTRIES = 8
 
 _scatter_column_out = declare_kernel(
@@ -91,16 +91,15 @@ def _fused_gradients(
 ) -> tuple[Tensor, Tensor] | None:
     """Both gradients from one pass, which reads grad once, or None if that would not pay.
 
-    A pass over the transpose has to scatter the gradient of values. That costs more than rereading
-    narrow rows, unless there are only a few entries to each.
+    A pass over the transpose has to scatter the gradient of values, into cache lines that threads
+    share. That costs more than rereading narrow rows.
     """
     operands = values, dense, grad
     if not (dense.is_cpu and is_plain(*operands)) or needs_derivative(*operands):
         return None
-    width, flipped = dense.shape[-1], pattern.t()
+    flipped = pattern.t()
     scatters = _scatters(grad, flipped)
-    is_short = width > 1 and values.shape[0] < _FUSED_ROW_ENTRIES * grad.shape[0]
-    if not (scatters or is_short or width * dense.element_size() >= _FUSED_ROW_BYTES):
+    if not scatters and dense.shape[-1] * dense.element_size() < _FUSED_ROW_BYTES:
         return None
     by_values, by_dense = values.new_empty(*values.shape), dense.new_empty(*dense.shape)
     if scatters:

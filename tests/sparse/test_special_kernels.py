@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from paddle_ops import SparseMatrix, matmul, nn, sampled_matmul
+from paddle_ops.sparse import products
 from tests import reference
-from tests.sequence.compare import LAYOUTS, assert_matches, assert_reproducible, gapped_rows
+from tests.sequence.compare import LAYOUTS, WIDTHS, assert_matches, assert_reproducible, gapped_rows
 from tests.sparse.graphs import FORMATS, graph_of, small_graph
 from tests.sparse.test_matmul import assert_multiplies, product_of, reference_of
 from tests.sparse.test_sampled import dots, operands
@@ -131,6 +132,15 @@ def test_an_index_out_of_range_is_named_wherever_it_stands(make, width, field):
                 matmul(matrix, b)
             with pytest.raises(IndexError, match=message):
                 sampled_matmul(a, b, matrix, trans_b=True)
+
+
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_both_gradients_from_one_pass_at_every_width(dtype, form, device, monkeypatch):
+    monkeypatch.setattr(products, "_FUSED_ROW_BYTES", 0)
+    graph, draw = small_graph(form, device), partial(exact, dtype=dtype, device=device)
+    for width in WIDTHS:
+        assert_multiplies(graph, draw(graph.nnz), draw(7, width))
 
 
 @pytest.mark.parametrize("form", FORMATS)

@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from paddle_ops.sparse import products
 from tests.support import DEVICES, EMULATED
 
 settings.register_profile(
@@ -26,6 +27,13 @@ torch.use_deterministic_algorithms(True, warn_only=True)
 @pytest.fixture(params=DEVICES)
 def device(request):
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def _multiply_as_cuda_does(monkeypatch):
+    """The emulator's tensors are on the CPU, whose own route would keep tests from its kernels."""
+    if EMULATED:
+        monkeypatch.setattr(products, "_scatters", lambda dense, pattern: False)
 
 
 @pytest.fixture(autouse=True)

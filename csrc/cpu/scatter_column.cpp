@@ -5,7 +5,7 @@
 // of the entries has sums of its own, so no two threads meet. They are doubles, because a column's
 // terms are added one by one, not in chunks.
 #include "common/backend.h"
-#include "cpu/column.h"
+#include "cpu/entry_lanes.h"
 
 namespace paddle_ops {
 namespace {
@@ -21,7 +21,7 @@ int64_t count_parts(int64_t entries, int64_t columns) {
 template <class T>
 struct Scatter {
   using A = Acc<T>;
-  static constexpr int N = lesser(kRegisterLanes<A>, 8);
+  static constexpr int N = kEntryLanes<T>;
   Segments segments;
   Indices columns;
   Matrix source;

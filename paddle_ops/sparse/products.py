@@ -94,12 +94,12 @@ def _fused_gradients(
     A pass over the transpose has to scatter the gradient of values, into cache lines that threads
     share. That costs more than rereading narrow rows.
     """
-    operands = values, dense, grad
-    if not (dense.is_cpu and is_plain(*operands)) or needs_derivative(*operands):
+    if not (dense.is_cpu and is_plain(values, dense, grad)):
         return None
     flipped = pattern.t()
     scatters = _scatters(grad, flipped)
-    if not scatters and dense.shape[-1] * dense.element_size() < _FUSED_ROW_BYTES:
+    pays = scatters or dense.shape[-1] * dense.element_size() >= _FUSED_ROW_BYTES
+    if not pays or needs_derivative(values, dense, grad):
         return None
     by_values, by_dense = values.new_empty(*values.shape), dense.new_empty(*dense.shape)
     if scatters:

@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from paddle_ops.sparse import products
+from paddle_ops.sparse import kernels
 from tests.support import DEVICES, EMULATED
 
 settings.register_profile(
@@ -33,7 +33,7 @@ def device(request):
 def _multiply_as_cuda_does(monkeypatch):
     """The emulator's tensors are on the CPU, whose own route would keep tests from its kernels."""
     if EMULATED:
-        monkeypatch.setattr(products, "_scatters", lambda dense, pattern: False)
+        monkeypatch.setattr(kernels, "_scatters", lambda dense, pattern: False)
 
 
 @pytest.fixture(autouse=True)

@@ -82,10 +82,9 @@ class SparseLinear(torch.nn.Module):
         return SparseMatrix(self._pattern(), self.values)
 
     def _pattern(self) -> Segments:
-        order = self.order
-        return Segments(
-            self.indptr, self.indices, order if order.shape[0] else None, self.in_features
-        )
+        buffers: Any = self._buffers  # Through __getattr__, they take a tenth of a small call.
+        order = buffers["order"] if buffers["order"].shape[0] else None
+        return Segments(buffers["indptr"], buffers["indices"], order, self.in_features)
 
     def forward(self, x: Tensor) -> Tensor:
         if isinstance(x, Tensor) and x.layout == torch.jagged:

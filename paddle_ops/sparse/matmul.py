@@ -17,7 +17,7 @@ from paddle_ops._checks import (
 )
 from paddle_ops._operator import is_plain, needs_derivative, refuse_derivatives
 from paddle_ops.segments.layout import Pooling, Segments, poolings
-from paddle_ops.segments.loop import segment_sum_out
+from paddle_ops.sparse.kernels import multiply_contiguous
 from paddle_ops.sparse.matrix import SparseMatrix, as_sparse
 from paddle_ops.sparse.products import reduce_products, spmm
 from paddle_ops.sparse.transpose import transposed
@@ -70,7 +70,8 @@ def _left_product(
     """`pattern @ dense` for checked operands."""
     if dense.dim() == 1:
         column = None if out is None else out[:, None]
-        return _left_product(values, dense[:, None], pooling, pattern, column, accumulate)[:, 0]
+        product = _left_product(values, dense[:, None], pooling, pattern, column, accumulate)
+        return product.squeeze(1)
     if out is None:
         return reduce_products(values, dense, pooling, pattern)
     if pooling <= Pooling.MEAN:
@@ -93,19 +94,21 @@ def _shortcut(matrix: SparseMatrix, dense: Any) -> Tensor | None:
         return None
     if dense.layout is not torch.strided or dense.is_nested or torch._C._is_any_autocast_enabled():
         return None
-    offsets, indices, order, inner, flipped = pattern
+    offsets, _, _, inner, flipped = pattern
     shape = dense.shape
     if flipped or values.ndim != 1 or len(shape) not in (1, 2) or shape[0] != inner:
         return None
     dtype = dense.dtype
     if dtype is not values.dtype or dtype not in FLOATS or dense.device != offsets.device:
         return None
-    if needs_derivative(values, dense) or not (dense.is_contiguous() and values.is_contiguous()):
-        return _left_product(values, dense, Pooling.SUM, pattern, None, False)
-    _, *sizes = shape
-    out = dense.new_empty(offsets.shape[0] - 1, *sizes)
-    segment_sum_out(out, dense, offsets, indices, order, values, 1, None, True, 0, 0.0, None, None)
-    return out
+    if not (dense.is_contiguous() and values.is_contiguous()):
+        return None
+    if not needs_derivative(values, dense):
+        return multiply_contiguous(values, dense, *pattern)
+    call = (None, True, Pooling.SUM, False, *pattern), multiply_contiguous
+    if len(shape) == 1:
+        return spmm.record(values, dense.unsqueeze(1), call).squeeze(1)
+    return spmm.record(values, dense, call)
 
 
 def matmul(

@@ -15,42 +15,16 @@ from torch._subclasses.fake_tensor import is_fake
 
 from paddle_ops._autocast import cast_all
 from paddle_ops._checks import accumulator_dtype
-from paddle_ops._extension import declare_kernel
 from paddle_ops._function import Function, Saved
 from paddle_ops._operator import Operator, is_plain, needs_derivative
-from paddle_ops._strides import optional_array, row_major, transpose_out
-from paddle_ops.segments.convert import by_rows, coordinates, row_lengths
+from paddle_ops._strides import optional_array, transpose_out
+from paddle_ops.segments.convert import coordinates, row_lengths
 from paddle_ops.segments.group import group_rows
 from paddle_ops.segments.layout import SEGMENTS, Pooling, Segments, row_count
-from paddle_ops.segments.loop import segment_dot_out, segment_max_out, segment_sum_out
+from paddle_ops.segments.loop import segment_max_out, segment_sum_out
 from paddle_ops.segments.reduce import column_sums
+from paddle_ops.sparse.kernels import both_gradients, gather, multiply_into, sample_into
 from paddle_ops.sparse.transpose import transposed
-
-_FUSED_ROW_BYTES = 256
-_SCATTERED_ROW_ENTRIES = 8
-
-_scatter_column_out = declare_kernel(
-    "scatter_column_out",
-    "Tensor(a!) out, Tensor(b!)? dots, Tensor? held, Tensor source, Tensor offsets, "
-    "Tensor indices, Tensor? weights, bool? accumulate",
-)
-
-
-def _gather(values: Tensor | None, dense: Tensor, pattern: Sequence[Any]) -> tuple[Any, ...]:
-    """The arguments with which the segment loop computes `pattern @ dense`."""
-    heads = dense.shape[1] if dense.dim() == 3 else 1
-    return row_major(dense), *by_rows(*pattern), optional_array(values), heads
-
-
-def _scatters(dense: Tensor, pattern: Sequence[Any]) -> bool:
-    """Whether to multiply a single column by a transpose without forming that.
-
-    The shorter the transpose's rows are, the fewer threads this route can use.
-    """
-    _, indices, order, rows, flipped = pattern
-    if not flipped or order is not None or not dense.is_cpu:
-        return False
-    return dense.shape[1:] == (1,) and indices.shape[0] >= _SCATTERED_ROW_ENTRIES * rows
 
 
 def _is_batched(x: Tensor) -> bool:
@@ -86,32 +60,6 @@ def _row_sparse_gradient(
     )
 
 
-def _fused_gradients(
-    values: Tensor, dense: Tensor, grad: Tensor, pattern: Segments
-) -> tuple[Tensor, Tensor] | None:
-    """Both gradients from one pass, which reads grad once, or None if that would not pay.
-
-    A pass over the transpose has to scatter the gradient of values, into cache lines that threads
-    share. That costs more than rereading narrow rows.
-    """
-    if not (dense.is_cpu and is_plain(values, dense, grad)):
-        return None
-    flipped = pattern.t()
-    scatters = _scatters(grad, flipped)
-    pays = scatters or dense.shape[-1] * dense.element_size() >= _FUSED_ROW_BYTES
-    if not pays or needs_derivative(values, dense, grad):
-        return None
-    by_values, by_dense = values.new_empty(*values.shape), dense.new_empty(*dense.shape)
-    if scatters:
-        _scatter_column_out(
-            by_dense, by_values, dense.contiguous(), grad, *pattern[:2], values.contiguous(), None
-        )
-    else:
-        gather = _gather(values, grad, flipped)
-        segment_dot_out(by_values, by_dense, row_major(dense), *gather, None, True, None)
-    return by_values, by_dense
-
-
 def _product_gradients(
     needs: Sequence[bool],
     values: Tensor | None,
@@ -128,9 +76,10 @@ def _product_gradients(
         and needs[1]
         and winners is None
         and not sparse_grad
-        and (both := _fused_gradients(values, dense, grad, pattern))
+        and is_plain(values, dense, grad)
+        and not needs_derivative(values, dense, grad)
     ):
-        return both
+        return both_gradients(values, dense, grad, pattern)
     by_values = sddmm(grad, dense, *mask, *pattern) if needs[0] else None
     if not needs[1]:
         return by_values, None
@@ -153,25 +102,7 @@ class Spmm(Function):
         _, *sizes = dense.shape
         return dense.new_empty(row_count(*rest[-5:]), *sizes)
 
-    @staticmethod
-    def compute(
-        out: Tensor,
-        values: Tensor | None,
-        dense: Tensor,
-        winners: Tensor | None,
-        by_row: bool,
-        pooling: int,
-        _: bool,
-        *pattern: Any,
-        accumulate: bool | None = None,
-    ) -> None:
-        if pooling == Pooling.SUM and winners is None and _scatters(dense, pattern):
-            weights = optional_array(values)
-            _scatter_column_out(out, None, None, dense, *pattern[:2], weights, accumulate)
-            return
-        segment_sum_out(
-            out, *_gather(values, dense, pattern), winners, by_row, pooling, 0.0, None, accumulate
-        )
+    compute = staticmethod(multiply_into)
 
     @staticmethod
     def gradients(saved: Saved, grad: Tensor) -> Sequence[Tensor | None]:
@@ -207,8 +138,8 @@ class BiasedSpmm(Function):
     ) -> None:
         batch, features = out.shape
         sums = out.t() if batch == 1 else out.new_empty(features, batch)
-        gather = _gather(values, dense, pattern)
-        segment_sum_out(sums, *gather, None, True, Pooling.SUM, 0.0, optional_array(bias), None)
+        terms = gather(values, dense, pattern)
+        segment_sum_out(sums, *terms, None, True, Pooling.SUM, 0.0, optional_array(bias), None)
         if batch != 1:
             transpose_out(out, sums)
 
@@ -245,7 +176,7 @@ class SpmmExtreme(Function):
         _: bool,
         *pattern: Any,
     ) -> None:
-        segment_max_out(*out, *_gather(values, dense, pattern), minimum, 0.0)
+        segment_max_out(*out, *gather(values, dense, pattern), minimum, 0.0)
 
     @staticmethod
     def gradients(saved: Saved, grad: Tensor) -> Sequence[Tensor | None]:
@@ -278,28 +209,7 @@ class Sddmm(Function):
         _, *heads, _ = a.shape
         return a.new_empty(indices.shape[0], *heads)
 
-    @staticmethod
-    def compute(
-        out: Tensor,
-        a: Tensor,
-        b: Tensor,
-        winners: Tensor | None,
-        by_row: bool,
-        *rest: Any,
-        accumulate: bool | None = None,
-    ) -> None:
-        *stored, flipped = rest
-        if flipped:  # Swapping the operands does as well as transposing the pattern.
-            a, b, by_row = b, a, not by_row
-        segment_dot_out(
-            out,
-            None,
-            row_major(a),
-            *_gather(None, b, (*stored, False)),
-            winners,
-            by_row,
-            accumulate,
-        )
+    compute = staticmethod(sample_into)
 
     @staticmethod
     def gradients(saved: Saved, grad: Tensor) -> Sequence[Tensor | None]:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from paddle_ops import SparseMatrix, matmul, nn, sampled_matmul
-from paddle_ops.sparse import products
+from paddle_ops.sparse import kernels
 from tests import reference
 from tests.sequence.compare import LAYOUTS, WIDTHS, assert_matches, assert_reproducible, gapped_rows
 from tests.sparse.graphs import FORMATS, graph_of, small_graph
@@ -137,7 +137,7 @@ def test_an_index_out_of_range_is_named_wherever_it_stands(make, width, field):
 @pytest.mark.parametrize("form", FORMATS)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_both_gradients_from_one_pass_at_every_width(dtype, form, device, monkeypatch):
-    monkeypatch.setattr(products, "_FUSED_ROW_BYTES", 0)
+    monkeypatch.setattr(kernels, "_FUSED_ROW_BYTES", 0)
     graph, draw = small_graph(form, device), partial(exact, dtype=dtype, device=device)
     for width in WIDTHS:
         assert_multiplies(graph, draw(graph.nnz), draw(7, width))

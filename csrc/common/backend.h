@@ -11,5 +11,6 @@
 #else
 #include "cpu/segment_loop.h"
 #include "cpu/spans.h"
+#include "cpu/update_loop.h"
 #define PADDLE_OPS_KERNELS(library) STABLE_TORCH_LIBRARY_IMPL(paddle_ops, CPU, library)
 #endif

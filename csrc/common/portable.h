@@ -15,12 +15,15 @@
 #endif
 #define KERNEL_INLINE __device__ __forceinline__
 #define SHARED_INLINE __host__ __device__ __forceinline__
+#define LAMBDA_INLINE
 #define UNROLL _Pragma("unroll")
 // The CPU raises on bad indices. CUDA asserts as it uses them, to avoid a host sync.
 #define DEVICE_ASSERT(condition) assert(condition)
 #else
 #define KERNEL_INLINE inline __attribute__((always_inline))
 #define SHARED_INLINE inline __attribute__((always_inline))
+// GCC leaves a large lambda out of line even under `flatten`, and passes its vectors in memory.
+#define LAMBDA_INLINE __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 #define DEVICE_ASSERT(condition) ((void)0)
 #endif

@@ -18,11 +18,4 @@ KERNEL_INLINE void prefetch(const T* base, int64_t offset) {
   }
 }
 
-// The hardware takes over on long rows.
-template <class T>
-KERNEL_INLINE void prefetch_row(const T* row, int64_t width) {
-  const int64_t end = lesser<int64_t>(width, 512 / sizeof(T));
-  for (int64_t at = 0; at < end; at += 64 / sizeof(T)) prefetch<1, Prefetch::kToL2>(row, at);
-}
-
 }  // namespace paddle_ops

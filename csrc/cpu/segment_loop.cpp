@@ -62,7 +62,8 @@ class Loop {
     const bool spreads =
         chunks.workers > 1 && segments_.longest * kFewestShares * chunks.workers > cost;
 
-    const bool reduces = reduction_ != Reduction::kNone, buffered = reduces && !sink_.direct;
+    const bool reduces = reduction_ != Reduction::kNone;
+    const bool buffered = reduces && !sink_.direct && !sink_.sums_itself;
     const int64_t block_rows = panels_    ? kPanelSegments
                                : buffered ? 1 + kBlockBytes / (sizeof(A) * (width_ + 1))
                                           : kChunk;
@@ -95,9 +96,9 @@ class Loop {
         last = end_of_block(first, lesser(stop, first + block_rows));
         const Segment segment = segments_[first];
         const bool is_long = !panels_ && segment.length() > kChunk;
-        Block block = buffered || is_long
-                          ? rows_of(buffer, worker * buffer_rows)
-                          : Block{.values = from<T>(sink_.direct, first, 0), .is_direct = true};
+        Block block = buffered || is_long ? rows_of(buffer, worker * buffer_rows)
+                                          : Block{.values = from<T>(sink_.direct, first, 0),
+                                                  .is_direct = bool(sink_.direct)};
         block.first = first, block.last = last;
 
         if (is_long) {
@@ -107,7 +108,7 @@ class Loop {
             if (!spreads) reduce_chunk(workspace, rest.first_chunk(), later);
             combine(block, later);
           }
-        } else {
+        } else if (!sink_.sums_itself) {
           reduce(workspace, segments_.offsets + first, block);
         }
         if (reduces && !block.is_direct && !found_invalid_)

@@ -18,7 +18,8 @@ struct Sink {
   Matrix direct;  // If present, sums go straight into it, and only long segments to `finish`.
 
   Callback<const Block&, int64_t, int64_t> finish;  // Also gets the first column and the width.
-  bool takes_slabs = true;  // Whether a row may arrive a few columns at a time.
+  bool takes_slabs = true;   // Whether a row may arrive a few columns at a time.
+  bool sums_itself = false;  // Whether blocks of short segments arrive without `values`.
 };
 
 template <class T>
@@ -50,13 +51,9 @@ struct Reduced : Team<T> {
 template <class T, Reduction kReduction, class Epilogue>
 void reduce_segments(Call& call, const Gather& gather, const Epilogue& epilogue,
                      const Dots& dots = {}) {
-  constexpr int64_t kSegmentsAhead = 12;
   const auto finish_rows = [&](const Block& block, int64_t first_column, int64_t width) {
     const Epilogue local = epilogue;
     for (int64_t s = block.first; s < block.last; ++s) {
-      if constexpr (requires { local.prefetch(s); }) {
-        local.prefetch(lesser(s + kSegmentsAhead, gather.segments.count - 1));
-      }
       const int64_t i = s - block.first;
       const Reduced<T, kReduction> reduced{
           {}, block.values.row<Acc<T>>(i), block.entries.row<int32_t>(i), first_column, width};

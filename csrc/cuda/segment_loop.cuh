@@ -168,6 +168,12 @@ void reduce_segments(Call& call, const Gather& gather, const Epilogue& epilogue)
   launch_segment_loop<T, kReduction, false>(call, gather, epilogue);
 }
 
+// An optimizer's epilogue needs no loop of its own here, since every sum is formed on demand.
+template <class T, class Epilogue>
+void update_segments(Call& call, const Gather& gather, const Epilogue& epilogue) {
+  reduce_segments<T, Reduction::kSum>(call, gather, epilogue);
+}
+
 template <class T, Reduction kReduction, class Epilogue>
 void reduce_segments(Call& call, const Gather& gather, const Epilogue& epilogue, const Dots& dots) {
   reduce_segments<T, kReduction>(call, gather, epilogue);

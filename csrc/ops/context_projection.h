@@ -72,7 +72,8 @@ struct GatherBlocks {
 #ifndef __CUDACC__
     constexpr int64_t kRowsAhead = 4;
     if constexpr (N * sizeof(T) >= 64)
-      prefetch_row(grad_out.row<T>(lesser(row + kRowsAhead, grad_out.rows - 1)) + column, N);
+      prefetch<N * sizeof(T), Prefetch::kToL2>(
+          grad_out.row<T>(lesser(row + kRowsAhead, grad_out.rows - 1)), column);
 #endif
   }
 };

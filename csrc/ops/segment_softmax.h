@@ -39,7 +39,7 @@ struct SoftmaxForward {
   template <class Span, class V>
   KERNEL_INLINE void write(const Span& span, const Summary<V>& summary) const {
     const V scale = map([](auto sum) { return sum == 0 ? sum : 1 / sum; }, summary.sum);
-    span.rewrite(out, [&](const auto& at) {
+    span.rewrite(out, [&](const auto& at) LAMBDA_INLINE {
       return exp_nonpositive(at.read(x, -kInfinity<A>) - summary.largest) * scale;
     });
   }

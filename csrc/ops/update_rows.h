@@ -27,7 +27,7 @@ struct UpdateRow {
       return l2 != 0 ? g * sign + p * l2 : g * sign;
     };
     const auto step_with = [&](const auto& row_rule) {
-      gradient.for_each([&]<int N>(int64_t c, const Vec<A, N>& g) {
+      gradient.for_each([&]<int N>(int64_t c, const Vec<A, N>& g) LAMBDA_INLINE {
         if (kUntouched && !decays() && row_rule.template is_at_rest<N>(row, c)) return;
         Vec<A, N> p = load<N>(to + c);
         p = row_rule.step(p * shrink, regularized(g, p), row, c);
@@ -55,10 +55,17 @@ struct UpdateRow {
   }
 
 #ifndef __CUDACC__
-  KERNEL_INLINE void prefetch(int64_t segment) const {
-    prefetch_row(table.row<T>(rows[segment]), table.width);
+  // Starts loading N columns of all that the segment will update.
+  template <int N>
+  KERNEL_INLINE void prefetch(int64_t segment, int64_t c) const {
+    const int64_t row = rows.data[segment];
+    paddle_ops::prefetch<N * sizeof(T), Prefetch::kToL2>(table.row<T>(row), c);
     for (const Matrix& state : rule.states()) {
-      if (state) prefetch_row(state.row<A>(rows[segment]), state.width);
+      if constexpr (std::is_same_v<Rule, RowwiseAdagrad<A>>) {
+        paddle_ops::prefetch<1, Prefetch::kToL2>(state.row<A>(row), 0);
+      } else if (state) {
+        paddle_ops::prefetch<N * sizeof(A), Prefetch::kToL2>(state.row<A>(row), c);
+      }
     }
   }
 #endif
@@ -133,7 +140,7 @@ class Update : public Call {
                                     A(options.shrink),
                                     options.noise_key.has_value(),
                                     uint64_t(options.noise_key.value_or(0))};
-    reduce_segments<T, Reduction::kSum>(*this, gather_, update);
+    update_segments<T>(*this, gather_, update);
     if (!options.lazy && (update.decays() || rule.coasts())) {
       for_rows<T>({table_.rows, table_.width, 2, kStrip},
                   UpdateUntouched<T, Rule>{update, gather_.segments.count});

@@ -22,7 +22,7 @@ from tests.support import CHUNK, DTYPES, EMULATED, assert_near, exact, raises_in
 
 # Row 3 is longer than a chunk, rows 5 and 6 coast after the first step, and row 7 is never named.
 BATCHES = [[5, 0, 6, 0, *[3] * (CHUNK + 30), 8], [], [4, 3, 4, 1]]
-WIDTHS = [40, 19]
+WIDTHS = [80, 19]  # The CPU sums rows of whole registers in the update itself.
 
 
 def is_named(rows, param):
@@ -147,14 +147,15 @@ def test_bad_row_changes_nothing(setting, row):
         optimizer.step()
 
 
+@pytest.mark.parametrize("width", WIDTHS)
 @pytest.mark.parametrize("setting", ["adam", "momentum"])
-def test_any_thread_count_gives_the_same_bits(setting):
+def test_any_thread_count_gives_the_same_bits(setting, width):
     count, threads, results = 300 if EMULATED else 30_000, torch.get_num_threads(), []
-    rows, values = (torch.rand(count) ** 4 * 3000).long(), torch.randn(count, 24)
+    rows, values = (torch.rand(count) ** 4 * 3000).long(), torch.randn(count, width)
     try:
         for team in (1, 3):
             torch.set_num_threads(team)
-            param = torch.ones(3000, 24, dtype=torch.bfloat16)
+            param = torch.ones(3000, width, dtype=torch.bfloat16)
             optimizer = ours(setting, [param], stochastic_rounding=True)
             set_rows(param, rows, values)
             optimizer.step()

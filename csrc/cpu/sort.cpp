@@ -9,6 +9,7 @@ namespace {
 
 constexpr int kDigitBits = 8;    // More write positions than this many bits make would thrash L1.
 constexpr int kBucketBits = 11;  // A bucket of about this many bits of keys is sorted within L1.
+constexpr int kItemsAhead = 16;
 
 // Calls place(i, rank) for every i, ranked stably by bucket_of(i). Fills `starts[bucket]`.
 template <class BucketOf, class Place>
@@ -88,7 +89,10 @@ int64_t sort_and_group(Call& call, const Index* keys, int64_t count, int bits, c
   std::vector<int64_t> starts(buckets + 1, count), runs_before(buckets + 1, 0);
   counting_sort(
       call, count, buckets, starts.data(), [=](int64_t i) { return int64_t(keys[i]) >> low; },
-      [=](int64_t i, int32_t rank) { items[rank] = {Key(keys[i]), int32_t(i)}; });
+      [=](int64_t i, int32_t rank) {
+        prefetch<1>(items, rank + kItemsAhead);  // The hardware follows too few streams.
+        items[rank] = {Key(keys[i]), int32_t(i)};
+      });
 
   // Each worker sorts all its buckets through one spare, which so stays in its cache.
   int64_t largest = 0;

@@ -89,16 +89,19 @@ def _bag_job(setup: Setup, ids: Tensor, height: int, mode: str) -> Job:
     )
 
 
-def _tenfold_job(setup: Setup, ids: Tensor, height: int) -> Job:
+def _tenfold_job(setup: Setup, ids: Tensor, height: int, layer: type[torch.nn.EmbeddingBag]) -> Job:
     """As many distinct rows in both tables, spread over the whole of each."""
     values = setup.randn(len(ids), WIDTH)
-    small, large = (
-        _stepper(paddle_ops.optim.Adam, _table(setup, scale * height), scale * ids, values)
-        for scale in (1, 10)
-    )
+
+    def stepper(scale: int) -> Route:
+        table = layer(scale * height, WIDTH, device=setup.device).weight.detach()
+        return _stepper(paddle_ops.optim.Adam, table, scale * ids, values)
+
+    small, large = stepper(1), stepper(10)
+    owner = layer.__module__.partition(".")[0]
     return Job(
         "tenfold table",
-        f"lazy Adam step, {10 * height:,} rows",
+        f"lazy Adam step, {10 * height:,} rows of {owner}",
         large,
         baselines={"a tenth": small},
         readers={"a tenth": None},
@@ -114,4 +117,5 @@ def jobs(setup: Setup) -> Iterator[Job]:
     yield from _gradient_jobs(setup, "uniform", uniform, height)
     for mode in ("sum", "mean"):
         yield _bag_job(setup, zipf, height, mode)
-    yield _tenfold_job(setup, zipf // 2, height // 2)
+    for layer in (paddle_ops.nn.EmbeddingBag, torch.nn.EmbeddingBag):
+        yield _tenfold_job(setup, zipf // 2, height // 2, layer)

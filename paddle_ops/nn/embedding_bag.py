@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from paddle_ops._checks import choose
+from paddle_ops.rows.pages import prefer_huge_pages
 from paddle_ops.sparse.bag import MODES, embedding_bag
 
 
@@ -24,6 +25,10 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._check_options()
+
+    def reset_parameters(self) -> None:
+        prefer_huge_pages(self.weight)
+        super().reset_parameters()
 
     def _check_options(self) -> None:
         choose("mode", self.mode, MODES)

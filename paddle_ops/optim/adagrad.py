@@ -15,7 +15,8 @@ from paddle_ops.optim.optimizer import (
     count_step,
     new_step_count,
 )
-from paddle_ops.rows.update import adagrad_out, new_state
+from paddle_ops.rows.pages import new_state
+from paddle_ops.rows.update import adagrad_out
 
 
 class Adagrad(RowSparseOptimizer, torch.optim.Adagrad):

@@ -8,7 +8,8 @@ from torch.optim.optimizer import ParamsT
 
 from paddle_ops._checks import accumulator_dtype
 from paddle_ops.optim.optimizer import Group, RowSparseOptimizer, Rule, State
-from paddle_ops.rows.update import new_state, sgd_out
+from paddle_ops.rows.pages import new_state
+from paddle_ops.rows.update import sgd_out
 
 
 class SGD(RowSparseOptimizer, torch.optim.SGD):

@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paddle_ops._checks import FLOATS
 from paddle_ops._extension import declare_kernel
 from paddle_ops._function import Function, Saved
-from paddle_ops._operator import Operator, is_plain
+from paddle_ops._operator import Operator
 from paddle_ops._strides import row_major, shares_memory
 from paddle_ops.segments.group import Groups, find_groups
 
@@ -27,17 +26,6 @@ adam_out = declare_kernel(
     f"{_COMMON}, Tensor(b!) exp_avg, Tensor(c!) exp_avg_sq, float beta1, float beta2, float eps, "
     "float step, bool decoupled",
 )
-
-
-_prefer_huge_pages = declare_kernel("prefer_huge_pages", "Tensor(a!) out")
-
-
-def new_state(table: Tensor, value: complex, dtype: torch.dtype) -> Tensor:
-    """`full_like`, on huge pages where it can: they spare scattered updates most TLB misses."""
-    state = torch.empty_like(table, dtype=dtype)
-    if state.is_cpu and dtype in FLOATS and is_plain(state) and state.is_contiguous():
-        _prefer_huge_pages(state.view(-1))
-    return state.fill_(value)
 
 
 def _has_own_rows(x: Tensor) -> bool:

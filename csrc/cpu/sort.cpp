@@ -44,7 +44,7 @@ void counting_sort(Call& call, int64_t count, int64_t buckets, int64_t* starts, 
 template <class Key>
 struct Item {
   Key key;
-  int32_t position;
+  int32_t label;
 };
 
 struct Runs {
@@ -58,7 +58,7 @@ struct Runs {
     for (int64_t i = begin, previous = -1; i < end; ++i) {
       const auto item = item_at(i);
       runs += int64_t(item.key) != std::exchange(previous, item.key);
-      order[i] = item.position;
+      order[i] = item.label;
       distinct[runs - 1] = item.key;
       offsets[runs] = i + 1;
     }
@@ -80,7 +80,8 @@ void sort_digit(const Item<Key>* from, Item<Key>* to, int64_t count, int shift, 
 // Only the pass over the top bits moves items between cores. Its buckets are then sorted on their
 // own.
 template <class Key, class Index>
-int64_t sort_and_group(Call& call, const Index* keys, int64_t count, int bits, const Runs& runs) {
+int64_t sort_and_group(Call& call, const Index* keys, Indices labels, int64_t count, int bits,
+                       const Runs& runs) {
   const int top =
       std::clamp<int>(std::bit_width(uint64_t(count >> kBucketBits)), 0, lesser(bits, kDigitBits));
   const int low = bits - top, passes = ceil_div(low, kDigitBits);
@@ -91,7 +92,7 @@ int64_t sort_and_group(Call& call, const Index* keys, int64_t count, int bits, c
       call, count, buckets, starts.data(), [=](int64_t i) { return int64_t(keys[i]) >> low; },
       [=](int64_t i, int32_t rank) {
         prefetch<1>(items, rank + kItemsAhead);  // The hardware follows too few streams.
-        items[rank] = {Key(keys[i]), int32_t(i)};
+        items[rank] = {Key(keys[i]), int32_t(labels[i])};
       });
 
   // Each worker sorts all its buckets through one spare, which so stays in its cache.
@@ -127,21 +128,23 @@ int64_t sort_and_group(Call& call, const Index* keys, int64_t count, int bits, c
 }  // namespace
 
 template <class Index>
-void group_keys(Call& call, IndexList<Index> keys, int64_t count, int64_t* distinct,
-                int64_t* offsets, int32_t* order, int64_t* distinct_count) {
+void group_keys(Call& call, IndexList<Index> keys, const int32_t* labels, int64_t count,
+                int64_t* distinct, int64_t* offsets, int32_t* order, int64_t* distinct_count) {
   const Runs runs{distinct, offsets, order};
-  const auto in_place = [=](int64_t i) { return Item<int64_t>{keys.data[i], int32_t(i)}; };
+  const Indices names{labels};
+  const auto in_place = [=](int64_t i) { return Item<int64_t>{keys.data[i], int32_t(names[i])}; };
   const int bits = std::bit_width(uint64_t(keys.limit - 1));
   offsets[0] = 0;
   *distinct_count = std::is_sorted(keys.data, keys.data + count) ? runs.write(in_place, 0, count, 0)
-                    : bits <= 32 ? sort_and_group<uint32_t>(call, keys.data, count, bits, runs)
-                                 : sort_and_group<int64_t>(call, keys.data, count, bits, runs);
+                    : bits <= 32
+                        ? sort_and_group<uint32_t>(call, keys.data, names, count, bits, runs)
+                        : sort_and_group<int64_t>(call, keys.data, names, count, bits, runs);
 }
 
-template void group_keys(Call&, IndexList<int32_t>, int64_t, int64_t*, int64_t*, int32_t*,
-                         int64_t*);
-template void group_keys(Call&, IndexList<int64_t>, int64_t, int64_t*, int64_t*, int32_t*,
-                         int64_t*);
+template void group_keys(Call&, IndexList<int32_t>, const int32_t*, int64_t, int64_t*, int64_t*,
+                         int32_t*, int64_t*);
+template void group_keys(Call&, IndexList<int64_t>, const int32_t*, int64_t, int64_t*, int64_t*,
+                         int32_t*, int64_t*);
 
 void compress_keys(Call& call, Indices major, const int32_t* minor, int64_t count, int64_t* offsets,
                    int32_t* indices, int32_t* order) {

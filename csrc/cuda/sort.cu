@@ -21,22 +21,24 @@ void run_cub(Call& call, Algorithm algorithm) {
 template <class Index, class Key>
 struct NumberKeys {
   IndexList<Index> keys;
+  const int32_t* labels;
   Key* narrowed;
   int32_t* positions;
 
   KERNEL_INLINE void operator()(int64_t i, int64_t) const {
     narrowed[i] = keys[i];
-    positions[i] = i;
+    positions[i] = labels ? labels[i] : i;
   }
 };
 
 // Sorts only the bits that the limit needs. Returns the sorted keys.
 template <class Key, class Index>
-const Key* sort_keys(Call& call, IndexList<Index> keys, int count, int32_t* order) {
+const Key* sort_keys(Call& call, IndexList<Index> keys, const int32_t* labels, int count,
+                     int32_t* order) {
   if (count == 0) return nullptr;
   Key *unsorted = call.scratch<Key>(count), *sorted = call.scratch<Key>(count);
   int32_t* positions = call.scratch<int32_t>(count);
-  call.for_items(count, NumberKeys<Index, Key>{keys, unsorted, positions});
+  call.for_items(count, NumberKeys<Index, Key>{keys, labels, unsorted, positions});
   const int bits = std::bit_width(uint64_t(greater<int64_t>(keys.limit - 1, 1)));
   run_cub(call, [&](void* scratch, size_t& bytes) {
     return cub::DeviceRadixSort::SortPairs(scratch, bytes, unsorted, sorted, positions, order,
@@ -82,8 +84,8 @@ struct FinishSegments {
 }  // namespace
 
 template <class Index>
-void group_keys(Call& call, IndexList<Index> keys, int64_t count, int64_t* distinct,
-                int64_t* offsets, int32_t* order, int64_t* distinct_count) {
+void group_keys(Call& call, IndexList<Index> keys, const int32_t* labels, int64_t count,
+                int64_t* distinct, int64_t* offsets, int32_t* order, int64_t* distinct_count) {
   const auto find_runs = [&]<class Key>(const Key* sorted) {
     run_cub(call, [&](void* scratch, size_t& bytes) {
       return cub::DeviceSelect::If(scratch, bytes, thrust::counting_iterator<int64_t>(0), offsets,
@@ -93,18 +95,18 @@ void group_keys(Call& call, IndexList<Index> keys, int64_t count, int64_t* disti
                    FinishRuns<Key>{sorted, distinct_count, count, keys.limit, distinct, offsets});
   };
   if (keys.limit <= int64_t(1) << 32)
-    return find_runs(sort_keys<uint32_t>(call, keys, count, order));
-  find_runs(sort_keys<uint64_t>(call, keys, count, order));
+    return find_runs(sort_keys<uint32_t>(call, keys, labels, count, order));
+  find_runs(sort_keys<uint64_t>(call, keys, labels, count, order));
 }
 
-template void group_keys(Call&, IndexList<int32_t>, int64_t, int64_t*, int64_t*, int32_t*,
-                         int64_t*);
-template void group_keys(Call&, IndexList<int64_t>, int64_t, int64_t*, int64_t*, int32_t*,
-                         int64_t*);
+template void group_keys(Call&, IndexList<int32_t>, const int32_t*, int64_t, int64_t*, int64_t*,
+                         int32_t*, int64_t*);
+template void group_keys(Call&, IndexList<int64_t>, const int32_t*, int64_t, int64_t*, int64_t*,
+                         int32_t*, int64_t*);
 
 void compress_keys(Call& call, Indices major, const int32_t* minor, int64_t count, int64_t* offsets,
                    int32_t* indices, int32_t* order) {
-  const uint32_t* sorted = sort_keys<uint32_t>(call, major, count, order);
+  const uint32_t* sorted = sort_keys<uint32_t>(call, major, nullptr, count, order);
   call.for_items(greater(count, major.limit),
                  FinishSegments{sorted, minor, order, count, major.limit, offsets, indices});
 }

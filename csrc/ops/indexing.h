@@ -101,11 +101,12 @@ inline void compress_out(const Tensor& offsets, const Tensor& indices, const Ten
 
 inline void group_rows_out(const Tensor& distinct, const Tensor& offsets, const Tensor& order,
                            const Tensor& distinct_count, const Tensor& rows, int64_t height,
-                           bool waits) {
+                           bool waits, const OptionalTensor& labels) {
   Call call(rows);
   const int64_t count = entry_count("rows", rows);
   call.dispatch_index([&]<class Index>() {
-    group_keys(call, call.indices<Index>("rows", rows, count, height, report_for(waits)), count,
+    group_keys(call, call.indices<Index>("rows", rows, count, height, report_for(waits)),
+               labels ? call.index_array<int32_t>("labels", *labels, count) : nullptr, count,
                call.index_output<int64_t>("distinct", distinct, count),
                call.index_output<int64_t>("offsets", offsets, count + 1),
                call.index_output<int32_t>("order", order, count),

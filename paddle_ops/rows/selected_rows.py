@@ -124,7 +124,7 @@ class SelectedRows:
         (tensor([0, 2]), tensor([2., 4.]))
         """
         pooling = choose("reduce", reduce, _REDUCTIONS)
-        rows, offsets, order = group_rows(self.rows, self.height)
+        rows, offsets, order = group_rows(self.rows, self.height, None)
         values = segment_reduce(self.values, None, pooling, 0.0, *Segments(offsets, None, order))
         return SelectedRows(rows, values, self.height)
 

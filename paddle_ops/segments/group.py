@@ -10,11 +10,12 @@ from paddle_ops._checks import check_entry_count
 from paddle_ops._extension import declare_kernel
 from paddle_ops._function import Function
 from paddle_ops._operator import Operator
+from paddle_ops._strides import optional_array
 
 _group_out = declare_kernel(
     "group_rows_out",
     "Tensor(a!) distinct, Tensor(b!) offsets, Tensor(c!) order, Tensor(d!) count, Tensor rows, "
-    "int height, bool waits",
+    "int height, bool waits, Tensor? labels",
 )
 
 
@@ -35,11 +36,18 @@ def _allocate(rows: Tensor, distinct: int) -> tuple[Tensor, Tensor, Tensor]:
     )
 
 
-def find_groups(rows: Tensor, height: int, waits: bool = False) -> Groups:
-    """Unless it `waits` for their number, CUDA pads the groups with empty ones, one for each id."""
+def find_groups(
+    rows: Tensor, height: int, waits: bool = False, labels: Tensor | None = None
+) -> Groups:
+    """Unless it `waits` for their number, CUDA pads the groups with empty ones, one for each id.
+
+    With int32 `labels`, the order holds each id's label in place of its position.
+    """
     distinct, offsets, order = _allocate(rows, rows.shape[0])
     count = offsets.new_empty(1)
-    _group_out(distinct, offsets, order, count, rows.contiguous(), height, waits)
+    _group_out(
+        distinct, offsets, order, count, rows.contiguous(), height, waits, optional_array(labels)
+    )
     if waits or rows.is_cpu:
         found = int(count)
         return Groups(distinct.resize_(found), offsets.resize_(found + 1), order)
@@ -49,12 +57,12 @@ def find_groups(rows: Tensor, height: int, waits: bool = False) -> Groups:
 class GroupRows(Function):
     """The fields of `Groups`. Their size depends on the data, so CUDA waits."""
 
-    schema = "group_rows(Tensor rows, SymInt height) -> (Tensor, Tensor, Tensor)"
+    schema = "group_rows(Tensor rows, SymInt height, Tensor? labels) -> (Tensor, Tensor, Tensor)"
 
     @classmethod
     def run(cls, *args: Any) -> tuple[Tensor | None, ...]:
-        rows, height = args
-        return tuple(find_groups(rows, height, waits=True))
+        rows, height, labels = args
+        return tuple(find_groups(rows, height, True, labels))
 
     @classmethod
     def fake(cls, *args: Any) -> tuple[Tensor, Tensor, Tensor]:

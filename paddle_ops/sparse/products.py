@@ -43,17 +43,19 @@ def _row_sparse_gradient(
         )
     used = int(pattern.offsets[-1])
     rows, columns = coordinates(*pattern)
-    distinct, offsets, order = group_rows(columns[:used], pattern.minor)
-    touched = Segments(offsets, rows.index_select(0, order), order, grad.shape[0])
-    merged = spmm(
-        None if values is None else values[:used],
-        grad,
-        winners,
-        False,
-        Pooling.SUM,
-        False,
-        *touched,
-    )
+    if used < pattern.nnz:
+        rows, columns, values = (
+            rows[:used],
+            columns[:used],
+            None if values is None else values[:used],
+        )
+    if values is None and winners is None:  # Nothing is looked up by position, so sort the rows.
+        order, (distinct, offsets, rows) = None, group_rows(columns, pattern.minor, rows)
+    else:
+        distinct, offsets, order = group_rows(columns, pattern.minor, None)
+        rows = rows.index_select(0, order)
+    touched = Segments(offsets, rows, order, grad.shape[0])
+    merged = spmm(values, grad, winners, False, Pooling.SUM, False, *touched)
     shape = (pattern.minor, *grad.shape[1:])
     return torch.sparse_coo_tensor(
         distinct[None], merged, shape, is_coalesced=True, check_invariants=False

@@ -25,7 +25,7 @@ KERNELS = sorted(
     if name.startswith("paddle_ops::") and name.removeprefix("paddle_ops::") not in OPERATORS
 )
 # The integer tensors that kernels copy or compare, but never use as addresses.
-HARMLESS = ("winners", "minor")
+HARMLESS = ("winners", "minor", "labels")
 
 
 @cache

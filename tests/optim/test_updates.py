@@ -170,7 +170,7 @@ def test_groups_that_cuda_pads_update_only_their_rows():
     rows, table = torch.tensor([4, 1, 4, 4, 1]), torch.zeros(6, 2)
     distinct, offsets, count = (torch.full((size,), -1) for size in (5, 6, 1))
     order = torch.empty(5, dtype=torch.int32)
-    torch.ops.paddle_ops.group_rows_out(distinct, offsets, order, count, rows, 6, False)
+    torch.ops.paddle_ops.group_rows_out(distinct, offsets, order, count, rows, 6, False, None)
     assert (distinct.tolist(), offsets.tolist()) == ([1, 4, 6, 6, 6], [0, 2, 5, 5, 5, 5])
     # Not lazy, so weight decay also searches the padded rows. It takes each element from 1 to 0.5.
     options = False, False, None, 1.0, 0.5, None, 0.0, 0.0, False

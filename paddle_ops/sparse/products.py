@@ -41,16 +41,13 @@ def _row_sparse_gradient(
             "the size of a sparse gradient depends on the data, so it cannot be batched, traced or "
             "computed on meta tensors; use sparse=False"
         )
-    used = int(pattern.offsets[-1])
     rows, columns = coordinates(*pattern)
-    if used < pattern.nnz:
-        rows, columns, values = (
-            rows[:used],
-            columns[:used],
-            None if values is None else values[:used],
-        )
+    if (used := int(pattern.offsets[-1])) < pattern.nnz:  # Padding lies behind the last bag.
+        rows, columns = rows[:used], columns[:used]
+        values = None if values is None else values[:used]
     if values is None and winners is None:  # Nothing is looked up by position, so sort the rows.
-        order, (distinct, offsets, rows) = None, group_rows(columns, pattern.minor, rows)
+        distinct, offsets, rows = group_rows(columns, pattern.minor, rows)
+        order = None
     else:
         distinct, offsets, order = group_rows(columns, pattern.minor, None)
         rows = rows.index_select(0, order)

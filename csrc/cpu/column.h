@@ -3,11 +3,13 @@
 
 #include "cpu/entry_lanes.h"
 #include "cpu/tile.h"
+#include "cpu/window_reader.h"
 
 namespace paddle_ops {
 
 // Reads a register's worth of a block's entries at a time. At the end of a segment that includes
-// entries of later ones, which the caller must drop.
+// entries of later ones. Only the first `count` lanes must be right, and the caller drops the rest.
+// `read` returns false if an index is out of range.
 template <class T, bool kAdjacent>
 struct ColumnReader {
   static constexpr int N = kEntryLanes<T>;
@@ -23,18 +25,17 @@ struct ColumnReader {
         stride(tile.source.stride),
         row_limit(tile.row_limit) {}
 
-  KERNEL_INLINE bool is_valid(int64_t e) const { return all_below<N>(rows + e, row_limit); }
-  KERNEL_INLINE Vec<Acc<T>, N> operator[](int64_t e) const {
-    return IndexPairs<N>(rows + e).gather(source, kAdjacent ? 1 : stride);
+  KERNEL_INLINE bool read(Vec<Acc<T>, N>& lanes, int64_t e, int64_t /*count*/) const {
+    return gather_checked(lanes, source, kAdjacent ? 1 : stride, rows + e, row_limit);
   }
 };
 
 // The same, with each entry times its weight.
-template <class T, bool kAdjacent, bool kScattered>
+template <class T, class Column, bool kScattered>
 struct ProductReader {
   using A = Acc<T>;
-  static constexpr int N = ColumnReader<T, kAdjacent>::N;
-  ColumnReader<T, kAdjacent> column;
+  static constexpr int N = Column::N;
+  Column column;
   const A* weights;
   const int32_t* positions;
   uint32_t position_limit;
@@ -45,12 +46,16 @@ struct ProductReader {
         positions(tile.positions),
         position_limit(tile.position_limit) {}
 
-  KERNEL_INLINE bool is_valid(int64_t e) const {
-    return column.is_valid(e) && (!kScattered || all_below<N>(positions + e, position_limit));
-  }
-  KERNEL_INLINE Vec<A, N> operator[](int64_t e) const {
-    return column[e] *
-           (kScattered ? IndexPairs<N>(positions + e).gather(weights, 1) : load<N>(weights + e));
+  KERNEL_INLINE bool read(Vec<A, N>& lanes, int64_t e, int64_t count) const {
+    Vec<A, N> factors;
+    if constexpr (kScattered) {
+      if (!gather_checked(factors, weights, 1, positions + e, position_limit)) return false;
+    } else {
+      factors = load<N>(weights + e);
+    }
+    if (!column.read(lanes, e, count)) return false;
+    lanes = lanes * factors;
+    return true;
   }
 };
 
@@ -85,16 +90,14 @@ template <class T, class Reader>
   const ColumnWriter<T> put(tile);
   for (int64_t s = 0, e = 0; s < segments; ++s) {
     const int64_t end = bounds[s + 1] - base;
-    Vec<A, N> sum{};
+    Vec<A, N> sum{}, terms;
     for (; end - e > N; e += N) {
-      if (!products.is_valid(e)) [[unlikely]]
-        return false;
-      sum = sum + products[e];
+      if (!products.read(terms, e, N)) return false;
+      sum = sum + terms;
     }
     if (e < end) {
-      if (!products.is_valid(e)) [[unlikely]]
-        return false;
-      sum = sum + keep_first(products[e], end - e, A(0));
+      if (!products.read(terms, e, end - e)) return false;
+      sum = sum + keep_first(terms, end - e, A(0));
     }
     put(s, fold(sum, Plus{}));
     e = end;
@@ -113,9 +116,9 @@ template <class T, class Reader>
   const int64_t count = bounds[segments] - base;
   A* gathered = tile.scratch;
   for (int64_t e = 0; e < count; e += N) {
-    if (!products.is_valid(e)) [[unlikely]]
-      return false;
-    store(gathered + e, products[e]);
+    Vec<A, N> terms;
+    if (!products.read(terms, e, N)) return false;
+    store(gathered + e, terms);
   }
   const auto sum_of = [&](int64_t s) {
     const A* terms = gathered + (bounds[s] - base);
@@ -147,26 +150,38 @@ template <class T, bool kAdjacent>
   for (int64_t s = 0; s < segments; ++s)
     spread_factor<2 * N>(factors, bounds[s] - base, bounds[s + 1] - base, held.row<T>(s));
   for (int64_t e = 0; e < count; e += N) {
-    if (!column.is_valid(e)) [[unlikely]]
-      return false;
-    const auto products = column[e] * load<N>(factors + e);
+    Vec<Acc<T>, N> lanes;
+    if (!column.read(lanes, e, N)) return false;
+    const auto products = lanes * load<N>(factors + e);
     e + N <= count ? store(dots + e, products) : store_first(dots + e, products, count - e);
   }
   return true;
 }
 
+template <class T, int kWindows = kFewestWindows>
+bool sum_windows(const Tile<T>& tile) {
+  if constexpr (kWindows < kMostWindows) {
+    if (tile.windows > kWindows) return sum_windows<T, kWindows + 1>(tile);
+  }
+  return sum_column<T, ProductReader<T, WindowReader<T, kWindows>, false>>(tile);
+}
+
 template <class T, unsigned kStep>
 bool run_column(const Tile<T>& tile) {
+  if constexpr (kReadsWindows<T> && kStep == kSum) {
+    if (tile.windows) return sum_windows(tile);
+  }
   return with_flag<true>(tile.source.stride == 1, [&](auto adjacent) {
     if constexpr (kStep == kDot) return dot_column<T, adjacent>(tile);
     const auto sum = [&]<class Reader>() {
       return tile.has_short_segments ? sum_short_segments<T, Reader>(tile)
                                      : sum_column<T, Reader>(tile);
     };
+    using Column = ColumnReader<T, adjacent>;
     if constexpr (std::is_same_v<T, Acc<T>>) {
-      if (tile.scattered) return sum.template operator()<ProductReader<T, adjacent, true>>();
+      if (tile.scattered) return sum.template operator()<ProductReader<T, Column, true>>();
     }
-    return sum.template operator()<ProductReader<T, adjacent, false>>();
+    return sum.template operator()<ProductReader<T, Column, false>>();
   });
 }
 

@@ -13,6 +13,8 @@ inline constexpr int kEntryLanes = lesser(kRegisterLanes<Acc<T>>, 8);
 template <int N>
 KERNEL_INLINE bool all_below(const int32_t* indices, uint32_t limit) {
 #if defined(__AVX512F__)
+  if constexpr (N == 16)
+    return !_mm512_cmpge_epu32_mask(simd::read<__m512i>(indices), _mm512_set1_epi32(limit));
   if constexpr (N == 8)
     return !_mm256_cmpge_epu32_mask(simd::read<__m256i>(indices), _mm256_set1_epi32(limit));
 #endif
@@ -50,6 +52,16 @@ struct IndexPairs {
     }(std::make_integer_sequence<int, N>());
   }
 };
+
+// The same for indices that are not checked yet. Returns false unless all are below `limit`.
+template <int N, class T>
+KERNEL_INLINE bool gather_checked(Vec<Acc<T>, N>& lanes, const T* base, int64_t stride,
+                                  const int32_t* indices, uint32_t limit) {
+  if (!all_below<N>(indices, limit)) [[unlikely]]
+    return false;
+  lanes = IndexPairs<N>(indices).gather(base, stride);
+  return true;
+}
 
 // Fills factors[begin, end) N at a time. What lands past a segment, the next one overwrites.
 template <int N, class T>

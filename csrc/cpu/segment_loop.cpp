@@ -46,6 +46,7 @@ class Loop {
         width_(gather.source.width),
         panels_(suits_panels<T>(gather, reduction, dots.out)),
         is_short_column_(is_column_of_short_segments(gather)),
+        windows_(is_short_column_ ? 0 : count_windows<T>(gather)),
         shapes_(choose_tiles<T>(gather, reduction, dots.out, panels_)) {
     sink_.direct.streams &= gather.head_width() * sizeof(T) % 64 == 0 && !panels_;
   }
@@ -241,7 +242,7 @@ class Loop {
     tile.dots = dots_in_place ? static_cast<A*>(dots_.out) + begin : workspace.dots;
     tile.rounds = block.is_direct;
     tile.scratch = workspace.scratch;
-    tile.has_short_segments = is_short_column_;
+    tile.has_short_segments = is_short_column_, tile.windows = windows_;
     tile.winners_by_segment = gather_.winners_by_segment;
 
     for (int64_t head = 0; head < gather_.heads; ++head) {
@@ -333,6 +334,7 @@ class Loop {
   const Dots& dots_;
   const int64_t first_column_, width_;
   const bool panels_, is_short_column_;
+  const int windows_;
   const std::vector<TileShape<T>> shapes_;
   mutable std::atomic<bool> found_invalid_ = false;
 };

@@ -56,7 +56,9 @@ struct Tile {
   Matrix winners;  // For kMasked.
   bool winners_by_segment;
 
-  bool has_short_segments;  // For a single column.
+  // For a single column.
+  bool has_short_segments;
+  int windows;
 };
 
 // Finishing the dot products of a whole block at once keeps the shuffles full width.

@@ -112,6 +112,28 @@ inline bool is_column_of_short_segments(const Gather& gather) {
   return gather.head_width() == 1 && gather.segments.entries < kShortMean * gather.segments.count;
 }
 
+// A guess from the first entries. Every kernel that asks also takes unsorted ones.
+inline bool seems_sorted(const Gather& gather) {
+  const int64_t sample = lesser<int64_t>(gather.segments.entries, 64);
+  int64_t falls = 0;
+  for (int64_t e = 1; e < sample; ++e) falls += gather.rows.data[e] < gather.rows.data[e - 1];
+  return falls * 4 < sample;
+}
+
+// How many windows of a single column nearly always hold 16 neighbouring entries, or 0 if too many.
+// Also decided for the whole job.
+template <class T>
+int count_windows(const Gather& gather) {
+  constexpr double kGapsToSpan = 22, kRowsLostToAlignment = 12;
+  const Matrix& source = gather.source;
+  if (!kReadsWindows<T> || source.width != 1 || source.stride != 1 || !gather.rows ||
+      gather.order || source.rows < kMostWindows * kWindowRows || !seems_sorted(gather))
+    return 0;
+  const double mean_gap = double(source.rows) * gather.segments.count / gather.segments.entries;
+  const double windows = std::ceil((kGapsToSpan * mean_gap + kRowsLostToAlignment) / kWindowRows);
+  return windows <= kMostWindows ? windows : 0;
+}
+
 // A visit to a panel reloads the segment's own row, which takes five entries or so to pay for.
 // Narrower tiles, narrower registers, and sums with dots are bound by arithmetic, not by L2.
 template <class T>
@@ -128,10 +150,7 @@ bool suits_panels(const Gather& gather, Reduction reduction, bool dots) {
     return false;
   if (segments.count < kFewestSegments || segments.longest > kLongest) return false;
   // Unsorted entries give the right result, but would all wait for the last panel.
-  const int64_t sample = lesser<int64_t>(segments.entries, 64);
-  int64_t falls = 0;
-  for (int64_t e = 1; e < sample; ++e) falls += gather.rows.data[e] < gather.rows.data[e - 1];
-  return falls * 4 < sample;
+  return seems_sorted(gather);
 }
 
 }  // namespace paddle_ops

@@ -90,6 +90,20 @@ def test_dense_patterns(width, dtype, form, device):
 
 
 @cpu_kernels_only
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("columns", [127, 128, 301, 2 * CHUNK + 9])
+@pytest.mark.parametrize("density", [0.2, 0.3, 0.6, 1.0])
+def test_a_single_column_read_through_windows(density, columns, dtype, device):
+    is_stored = torch.rand(70, columns) < density
+    is_stored[5, 10:-10], is_stored[6], is_stored[:, [0, 33]] = False, False, False
+    graph = graph_of(*is_stored.nonzero(as_tuple=True), is_stored.shape, "csr", device)
+    values, x = exact(graph.nnz, dtype=dtype), exact(columns, 1, dtype=dtype)
+    x[[0, 33]] = torch.nan
+    assert_multiplies(graph, values, x)
+    assert_reproducible(product_of(graph), torch.randn_like(values), torch.randn_like(x))
+
+
+@cpu_kernels_only
 @pytest.mark.parametrize("form", FORMATS)
 @pytest.mark.parametrize("width", [128, 256])
 def test_dense_patterns_with_epilogues(width, form, device):
@@ -115,12 +129,14 @@ def test_dense_patterns_with_wide_operands_that_are_read_many_times(device):
 
 
 @cpu_kernels_only
-@pytest.mark.parametrize("field", ["indices", "order"])
+@pytest.mark.parametrize(
+    ("form", "field"), [("csr", "indices"), ("coo", "indices"), ("coo", "order")]
+)
 @pytest.mark.parametrize(
     ("make", "width"), [(short_rows, 1), (dense_graph, 1), (dense_graph, 32), (dense_graph, 128)]
 )
-def test_an_index_out_of_range_is_named_wherever_it_stands(make, width, field):
-    graph = make("coo", "cpu")
+def test_an_index_out_of_range_is_named_wherever_it_stands(make, width, form, field):
+    graph = make(form, "cpu")
     values, (a, b), pattern = exact(graph.nnz), operands(graph, width), graph.pattern.pattern
     for position in (0, 7, 8, 70, graph.nnz // 2, graph.nnz - 9, graph.nnz - 1):
         for bad in (-1, pattern.minor if field == "indices" else graph.nnz):

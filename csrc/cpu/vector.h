@@ -353,6 +353,18 @@ KERNEL_INLINE Vec<A, N> square_root(const Vec<A, N>& value) {
   return load<N>(lanes);
 }
 
+// a * b + c, rounded alike wherever it stands. Clang fuses the operators only in some places.
+template <class A, int N>
+KERNEL_INLINE Vec<A, N> multiply_add(const Vec<A, N>& a, const Vec<A, N>& b, const Vec<A, N>& c) {
+  const auto in_one_expression = [](auto x, auto y, auto z) {
+#ifdef __clang__
+#pragma clang fp contract(on)
+#endif
+    return x * y + z;
+  };
+  return map(in_one_expression, a, b, c);
+}
+
 // e^x for x <= 0 or NaN, within two units in the last place. Subnormal results become 0.
 template <class A, int N>
 KERNEL_INLINE Vec<A, N> exp_nonpositive(const Vec<A, N>& x) {

@@ -100,6 +100,11 @@ KERNEL_INLINE A sum_lanes(const Vec<A, N>& value) {
 }
 
 template <class A, int N>
+KERNEL_INLINE Vec<A, N> multiply_add(const Vec<A, N>& a, const Vec<A, N>& b, const Vec<A, N>& c) {
+  return a * b + c;
+}
+
+template <class A, int N>
 KERNEL_INLINE Vec<A, N> square_root(const Vec<A, N>& value) {
   return map([](A x) { return std::sqrt(x); }, value);
 }

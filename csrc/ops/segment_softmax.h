@@ -54,7 +54,7 @@ struct SoftmaxBackward {
   template <class Span, class V = typename Span::V>
   KERNEL_INLINE Summary<V> summarize(const Span& span) const {
     V sum{};
-    span.each([&](const auto& at) { sum = sum + at.read(grad, 0) * at.read(y, 0); });
+    span.each([&](const auto& at) { sum = multiply_add(at.read(grad, 0), at.read(y, 0), sum); });
     return {span.across_entries(sum, Plus{}), {}};
   }
 

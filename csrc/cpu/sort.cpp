@@ -2,6 +2,7 @@
 #include "common/sort.h"
 
 #include <algorithm>
+#include <functional>
 #include <numeric>
 
 namespace paddle_ops {
@@ -125,6 +126,17 @@ int64_t sort_and_group(Call& call, const Index* keys, Indices labels, int64_t co
   return runs_before.back();
 }
 
+// Whether the keys are sorted and distinct, as those of a merged gradient are.
+template <class Index>
+bool rise_strictly(const Index* keys, int64_t count) {
+  std::atomic<bool> rise = true;
+  parallel_ranges(count, 2, [&](int64_t begin, int64_t end) {
+    const Index* last = keys + lesser(end + 1, count);
+    if (std::adjacent_find(keys + begin, last, std::greater_equal{}) != last) rise = false;
+  });
+  return rise;
+}
+
 }  // namespace
 
 template <class Index>
@@ -135,6 +147,11 @@ void group_keys(Call& call, IndexList<Index> keys, const int32_t* labels, int64_
   const auto in_place = [=](int64_t i) { return Item<int64_t>{keys.data[i], int32_t(names[i])}; };
   const int bits = std::bit_width(uint64_t(keys.limit - 1));
   offsets[0] = 0;
+  if (rise_strictly(keys.data, count)) {
+    *distinct_count = count;
+    return parallel_ranges(
+        count, 2, [=](int64_t begin, int64_t end) { runs.write(in_place, begin, end, begin); });
+  }
   *distinct_count = std::is_sorted(keys.data, keys.data + count) ? runs.write(in_place, 0, count, 0)
                     : bits <= 32
                         ? sort_and_group<uint32_t>(call, keys.data, names, count, bits, runs)

@@ -138,6 +138,18 @@ def test_merge_sorts_rows_of_any_height(height, device):
             assert_rounded_once(merged.values, expected)
 
 
+@pytest.mark.parametrize("step", [1, 0, -1], ids=["rising", "repeated", "falling"])
+def test_merge_notices_one_flaw_in_rows_that_are_otherwise_merged(step, device):
+    count = 600 if EMULATED else 60_000
+    for position in (1, count // 2, count - 1):  # Two threads meet in the middle.
+        rows, values = 2 * torch.arange(1, count + 1), exact(count)
+        rows[position] = rows[position - 1] + step
+        distinct, inverse = rows.unique(return_inverse=True)
+        merged = SelectedRows(rows, values, 2 * count + 1).to(device).merge()
+        assert torch.equal(merged.rows.cpu(), distinct)
+        assert_rounded_once(merged.values, reference.rows_to_dense(inverse, values, len(distinct)))
+
+
 def test_100_000_bfloat16_ones_round_once(device):
     ones = torch.ones(100_000, 1, dtype=torch.bfloat16, device=device)
     s = SelectedRows(torch.zeros(100_000, dtype=torch.int64, device=device), ones, 1)

@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Installs the committed tree as users would, into fresh environments, and trains a model in each:
 # from a wheel, an sdist and a git URL, with and without nvcc. The one wheel also runs under each
-# torch in TORCH_VERSIONS, and the CPU sources are compiled with Clang and for aarch64.
+# torch in TORCH_VERSIONS, a Clang build takes the kernel tests, and the CPU sources are compiled
+# for aarch64.
 set -euo pipefail
 root=$PWD
 work=$(mktemp -d)
@@ -44,8 +45,11 @@ without_nvcc env/bin/pip install --quiet dist/*.tar.gz
 train "sdist, without nvcc" cpu
 
 new_environment torch==2.13.0
-without_nvcc CC=clang CXX=clang++ env/bin/pip install --quiet "git+file://$root"
+without_nvcc CC=clang CXX=clang++ env/bin/pip install --quiet "paddle_ops[test] @ git+file://$root"
 train "git URL, without nvcc, with Clang" cpu
+# Compilers differ in which multiplications they fuse, so in the last bits of a result.
+rm -r source/paddle_ops # It would shadow the installed package.
+(cd source && OMP_WAIT_POLICY=passive ../env/bin/python -m pytest -q -n 2 -m "not wiring")
 
 echo "== aarch64, compiled but not run"
 headers=$(env/bin/python -c 'import torch; print(torch.__path__[0])')/include

@@ -45,9 +45,10 @@ without_nvcc env/bin/pip install --quiet dist/*.tar.gz
 train "sdist, without nvcc" cpu
 
 new_environment torch==2.13.0
-without_nvcc CC=clang CXX=clang++ env/bin/pip install --quiet "paddle_ops[test] @ git+file://$root"
+without_nvcc CC=clang CXX=clang++ env/bin/pip install --quiet "git+file://$root"
 train "git URL, without nvcc, with Clang" cpu
 # Compilers differ in which multiplications they fuse, so in the last bits of a result.
+env/bin/pip install --quiet "paddle_ops[test]"
 rm -r source/paddle_ops # It would shadow the installed package.
 (cd source && OMP_WAIT_POLICY=passive ../env/bin/python -m pytest -q -n 2 -m "not wiring")
 

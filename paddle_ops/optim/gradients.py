@@ -5,10 +5,24 @@ import math
 import torch
 from torch import Tensor
 
-from paddle_ops._checks import check_floats, check_like
+from paddle_ops._checks import HALVES, accumulator_dtype, check_floats, check_like
 from paddle_ops.rows.selected_rows import SelectedRows
 from paddle_ops.segments.checked import checked_indices
 from paddle_ops.segments.group import Groups, find_groups
+
+
+def _exact_terms(rows: Tensor, sums: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Repeats each row until its terms in `dtype` add up to its sum, which one could not hold."""
+    largest = torch.finfo(dtype).max
+    all_rows: list[Tensor] = []
+    terms: list[Tensor] = []
+    while not terms or len(rows):
+        all_rows.append(rows)
+        terms.append(sums.clamp(-largest, largest).where(sums.isfinite(), sums).to(dtype))
+        rest = (sums - terms[-1]).nan_to_num(0)
+        is_left = rest.flatten(1).any(1)
+        rows, sums = rows[is_left], rest[is_left]
+    return torch.cat(all_rows), torch.cat(terms)
 
 
 def as_selected_rows(sparse: Tensor) -> SelectedRows:
@@ -20,7 +34,10 @@ def as_selected_rows(sparse: Tensor) -> SelectedRows:
     for index, size in zip(indices[1:], row_shape):
         positions = positions * size + checked_indices(index, size, "indices", True, True)
     entries = SelectedRows(positions, sparse._values(), len(rows) * math.prod(row_shape))
-    return SelectedRows(rows, entries.to_dense().view(len(rows), *sparse.shape[1:]), len(sparse))
+    sums = entries.to(accumulator_dtype(sparse.dtype)).to_dense().view(len(rows), *sparse.shape[1:])
+    if sparse.dtype in HALVES:
+        rows, sums = _exact_terms(rows, sums, sparse.dtype)
+    return SelectedRows(rows, sums, len(sparse))
 
 
 def grouped_gradient(param: Tensor, grad: Tensor) -> tuple[Tensor, Groups]:

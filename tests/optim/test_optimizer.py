@@ -171,6 +171,20 @@ def test_gradient_with_two_sparse_dimensions(device):
     assert_identical(param, -param.grad.to_dense())
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("repeats", [0, 100_003])
+def test_half_gradient_with_two_sparse_dimensions_adds_up_in_float32(dtype, repeats, device):
+    param = torch.zeros(3, 2, dtype=dtype, device=device)
+    indices = [[2] * repeats + [0, 2], [1] * repeats + [1, 0]]
+    values = torch.tensor([1] * repeats + [0.5, -torch.inf], dtype=dtype)
+    grad = torch.sparse_coo_tensor(indices, values, param.shape, check_invariants=True)
+    param.grad = grad.to(device)
+    optimizer = optim.SGD([param], lr=1, momentum=0.5)
+    optimizer.step()
+    velocity = optimizer.state[param]["momentum_buffer"]
+    assert velocity.tolist() == [[0, 0.5], [0, 0], [-torch.inf, repeats]]
+
+
 def test_step_keeps_the_gradient_and_invalidates_saved_tables():
     table = parameter(3, 2)
     optimizer, loss = optim.Adam([table]), table.square().sum()

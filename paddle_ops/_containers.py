@@ -1,5 +1,6 @@
 """How SparseMatrix and SelectedRows are stored, and how torch looks inside them."""
 
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -22,9 +23,12 @@ def check_format(state: dict[str, Any], what: str) -> None:
         )
 
 
-def is_loaded(tensor: torch.Tensor) -> bool:
-    """False for torch's format from before 1.6, which may fill tensors only after unpickling."""
-    return not getattr(tensor.untyped_storage(), "_torch_load_uninitialized", False)
+def unpickled_tensors_are_filled() -> bool:
+    """False while torch loads its format from before 1.6, which fills them after unpickling.
+
+    torch marks such storages, but the mark is lost on the way to a GPU and stays once filled.
+    """
+    return all(frame.f_code.co_name != "_legacy_load" for frame, _ in traceback.walk_stack(None))
 
 
 def register_container(

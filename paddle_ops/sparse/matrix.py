@@ -8,7 +8,12 @@ import torch
 from torch import Tensor
 
 from paddle_ops._checks import check_device, check_floats, check_shape
-from paddle_ops._containers import check_format, is_loaded, register_container, stored
+from paddle_ops._containers import (
+    check_format,
+    register_container,
+    stored,
+    unpickled_tensors_are_filled,
+)
 from paddle_ops.rows.selected_rows import SelectedRows
 from paddle_ops.segments.checked import checked_offsets
 from paddle_ops.segments.convert import coordinates
@@ -212,7 +217,7 @@ class SparseMatrix:
         check_format(state, "SparseMatrix")
         pattern = Segments(*(state[name] for name in Segments._fields))
         # Kernels check ranges on every call, but would not notice entries that are left out.
-        if is_loaded(pattern.offsets):
+        if unpickled_tensors_are_filled():
             checked_offsets(pattern.offsets, pattern.nnz, "indptr", True)
             if pattern.order is not None:
                 checked_order(pattern.order, pattern.nnz)

@@ -79,6 +79,16 @@ def test_round_trips(key, tmp_path):
     assert_same(copy.deepcopy(original), original)
 
 
+@pytest.mark.parametrize("key", ["csr", "csc_pattern", "coo", "rows"])
+def test_torchs_old_format_loads_into_other_storage(key, device, tmp_path):
+    def moved(storage, _):
+        return torch.UntypedStorage(storage.nbytes(), device=device).fill_(255)
+
+    original = containers()[key]
+    torch.save(original, tmp_path / "saved.pt", _use_new_zipfile_serialization=False)
+    assert_same(torch.load(tmp_path / "saved.pt", map_location=moved).to("cpu"), original)
+
+
 @pytest.mark.parametrize("key", ["csr", "rows"])
 def test_a_later_format_is_refused(key, monkeypatch):
     original = containers()[key]
@@ -94,3 +104,5 @@ def test_an_order_that_repeats_an_entry_is_refused(tmp_path):
     torch.save(tampered, tmp_path / "saved.pt")
     with pytest.raises(ValueError, match="expected a permutation"):
         torch.load(tmp_path / "saved.pt")
+    with pytest.raises(ValueError, match="expected a permutation"):
+        pickle.loads(pickle.dumps(tampered))

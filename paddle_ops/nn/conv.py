@@ -7,7 +7,13 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from paddle_ops._checks import as_int
-from paddle_ops.nn.parameters import Device, optional_parameter, reset_to_zero, reset_uniform
+from paddle_ops.nn.parameters import (
+    Device,
+    optional_parameter,
+    reset_to_zero,
+    reset_uniform,
+    weight_and_bias,
+)
 from paddle_ops.nn.sequence import check_width
 from paddle_ops.sequence.conv import sequence_conv
 from paddle_ops.sequence.row_conv import row_conv
@@ -69,20 +75,20 @@ class SequenceConv(torch.nn.Module):
         if context_start is None:
             named: dict[Any, int] = {"same": (length - 1) // 2, "valid": 0}
             context_start = -int(named.get(conv.padding, conv.padding[0]))
-        weight = conv.weight
+        weight, bias = weight_and_bias(conv)
         layer = cls(
             conv.in_channels,
             conv.out_channels,
             length,
             context_start,
-            conv.bias is not None,
+            bias is not None,
             device=weight.device,
             dtype=weight.dtype,
         )
         with torch.no_grad():
             layer.weight.copy_(weight.permute(2, 1, 0).flatten(0, 1))
-            if layer.bias is not None and conv.bias is not None:
-                layer.bias.copy_(conv.bias)
+            if layer.bias is not None and bias is not None:
+                layer.bias.copy_(bias)
         return layer
 
     def reset_parameters(self) -> None:

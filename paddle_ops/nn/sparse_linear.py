@@ -9,7 +9,7 @@ from torch.nn import Parameter
 
 from paddle_ops._autocast import to_low_precision
 from paddle_ops._checks import check_floats, check_integers, check_like, check_shape
-from paddle_ops.nn.parameters import optional_parameter
+from paddle_ops.nn.parameters import optional_parameter, weight_and_bias
 from paddle_ops.nn.sequence import check_width
 from paddle_ops.segments.convert import compress, coordinates
 from paddle_ops.segments.layout import Segments
@@ -64,17 +64,11 @@ class SparseLinear(torch.nn.Module):
         """
         if not isinstance(linear, torch.nn.Linear):
             raise TypeError(f"linear must be a torch.nn.Linear, got {type(linear).__name__}")
-
-        def current(name: str) -> Any:
-            # torch.nn.utils.prune refreshes the masked tensor only in forward, so it may be stale.
-            if hasattr(linear, f"{name}_mask") and hasattr(linear, f"{name}_orig"):
-                return getattr(linear, f"{name}_orig") * getattr(linear, f"{name}_mask")
-            return getattr(linear, name)
-
+        weight, bias = weight_and_bias(linear)
         with torch.no_grad():
-            layer = cls(SparseMatrix.from_dense(current("weight")), linear.bias is not None)
-            if layer.bias is not None:
-                layer.bias.copy_(current("bias"))
+            layer = cls(SparseMatrix.from_dense(weight), bias is not None)
+            if layer.bias is not None and bias is not None:
+                layer.bias.copy_(bias)
         return layer
 
     @property

@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.nn.utils import prune
 
 from paddle_ops import SparseMatrix, nn
 from tests import reference
@@ -126,6 +127,30 @@ def test_from_conv1d(length, padding, device):
     expected = conv(x.mT).mT[:, :6]
     actual = nn.SequenceConv.from_conv1d(conv.to(device))(x.to(device))
     assert_near(actual[:, : expected.shape[1]], expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm. is deprecated")
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda layer: prune.l1_unstructured(prune.identity(layer, "bias"), "weight", 0.5),
+        torch.nn.utils.weight_norm,
+        torch.nn.utils.spectral_norm,
+        torch.nn.utils.parametrizations.weight_norm,
+    ],
+    ids=["prune", "weight_norm", "spectral_norm", "parametrized"],
+)
+@pytest.mark.parametrize("kind", ["Conv1d", "Linear"])
+def test_converters_see_weights_that_changed_since_the_last_call(kind, wrap):
+    is_conv, x = kind == "Conv1d", torch.randn(2, 6, 4, dtype=torch.float64)
+    trained, loaded = (
+        wrap((torch.nn.Conv1d(4, 5, 1) if is_conv else torch.nn.Linear(4, 5)).double())
+        for _ in range(2)
+    )
+    loaded.load_state_dict(trained.state_dict())
+    layer = (nn.SequenceConv.from_conv1d if is_conv else nn.SparseLinear.from_linear)(loaded)
+    torch.testing.assert_close(loaded.state_dict(), trained.state_dict(), rtol=0, atol=0)
+    assert_near(layer(x), trained.eval()(x.mT).mT if is_conv else trained.eval()(x))
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,10 @@ from paddle_ops._autocast import to_low_precision
 from paddle_ops._checks import check_floats, check_integers, check_like, check_shape
 from paddle_ops.nn.parameters import optional_parameter, weight_and_bias
 from paddle_ops.nn.sequence import check_width
+from paddle_ops.segments.checked import jagged_parts
 from paddle_ops.segments.convert import compress, coordinates
 from paddle_ops.segments.layout import Segments
-from paddle_ops.sequence.batch import pack
+from paddle_ops.sequence.batch import Batch
 from paddle_ops.sparse.matrix import SparseMatrix, require_sparse, values_or_ones
 from paddle_ops.sparse.pattern import checked_order, compressed_pattern
 from paddle_ops.sparse.products import biased_spmm
@@ -28,7 +29,8 @@ class SparseLinear(torch.nn.Module):
     It copies `weight [out_features, in_features]`, and trains its stored entries as the parameter
     `values`, in their given order. The bias starts at zero. A checkpoint carries the pattern, and
     loading one replaces it, even with another number of entries; reload or rebuild the optimizer
-    then. That is the way to change the pattern: never write into the layer's buffers.
+    then. That is the way to change the pattern: never write into the layer's buffers, as
+    torch's `AveragedModel` does with `use_buffers=True`.
 
     >>> layer = SparseLinear(SparseMatrix.from_dense(torch.tensor([[2.0, 0.0, 1.0]])))
     >>> layer(torch.tensor([1.0, 5.0, 3.0])).tolist()
@@ -51,7 +53,8 @@ class SparseLinear(torch.nn.Module):
         pattern = weight.pattern
         if pattern.transposed:
             pattern = Segments(*compress(*coordinates(*pattern), self.out_features))
-        self._set_pattern(pattern, values.device)
+        for name, buffer in self._buffers_for(pattern, self.values).items():
+            self.register_buffer(name, buffer)
 
     @classmethod
     def from_linear(cls, linear: torch.nn.Linear) -> "SparseLinear":
@@ -82,7 +85,8 @@ class SparseLinear(torch.nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if isinstance(x, Tensor) and x.layout == torch.jagged:
-            batch = pack(x, None)
+            check_width(x, self.in_features)
+            batch = Batch(*jagged_parts("x", x), x)
             return batch.restore(self.forward(batch.rows))
         check_floats("x", x)
         check_width(x, self.in_features)
@@ -98,51 +102,79 @@ class SparseLinear(torch.nn.Module):
             f"nnz={self.values.shape[0]}, bias={self.bias is not None}"
         )
 
-    def _set_pattern(self, pattern: Segments, device: torch.device) -> None:
-        no_order = torch.empty(0, dtype=torch.int32)
-        shape = torch.tensor([self.out_features, self.in_features])
+    def _buffers_for(self, pattern: Segments, values: Tensor) -> dict[str, Tensor]:
+        no_order = pattern.offsets.new_empty(0, dtype=torch.int32)
+        shape = pattern.offsets.new_tensor([self.out_features, self.in_features])
         tensors: Any = *pattern[:2], no_order if pattern.order is None else pattern.order, shape
-        for name, tensor in zip(_PATTERN_KEYS, tensors):
-            self.register_buffer(name, tensor.to(device, copy=True))
+        # A layer that is loaded under inference mode must still be able to train.
+        with torch.inference_mode(values.is_inference()):
+            return {key: x.to(values.device, copy=True) for key, x in zip(_PATTERN_KEYS, tensors)}
 
-    def _checked_pattern(self, state: dict[str, Any], prefix: str) -> Segments:
+    def _checked_pattern(self, state: dict[str, Any], prefix: str, values_key: str) -> Segments:
         """Raises unless the checkpoint's part for this layer can be loaded whole."""
-        missing = [prefix + key for key in ("values", *_PATTERN_KEYS) if prefix + key not in state]
+        missing = [
+            prefix + key for key in (values_key, *_PATTERN_KEYS) if prefix + key not in state
+        ]
         if missing:
             raise ValueError(f"the checkpoint has part of a sparse weight, but lacks {missing}")
         indptr, indices, order, shape = (state[prefix + key] for key in _PATTERN_KEYS)
         expected = [self.out_features, self.in_features]
         check_integers(prefix + "shape", shape)
-        if shape.tolist() != expected:
+        if not shape.is_meta and shape.tolist() != expected:
             raise ValueError(f"{prefix}shape is {shape.tolist()}, expected {expected}")
         pattern = compressed_pattern(indptr, indices, expected, False)
-        check_floats(prefix + "values", state[prefix + "values"])
-        check_shape(prefix + "values", state[prefix + "values"], (pattern.nnz,))
+        name, values = prefix + values_key, state[prefix + values_key]
+        check_floats(name, values)
+        check_shape(name, values, (pattern.nnz,))
+        if values_key != "values":  # A pruning mask cannot be resized.
+            check_shape(name, values, self.values.shape)
         if self.bias is not None and prefix + "bias" in state:
             check_shape(prefix + "bias", state[prefix + "bias"], self.bias.shape)
         return pattern._replace(order=checked_order(order, pattern.nnz) if order.numel() else None)
 
+    def _load_pattern(self, state: dict[str, Any], prefix: str, assigns: bool) -> None:
+        values_key = "values_orig" if "values_orig" in self._parameters else "values"
+        pattern = self._checked_pattern(state, prefix, values_key)
+        values = state[prefix + values_key] if assigns else getattr(self, values_key)
+        buffers = self._buffers_for(pattern, values)
+        # A CUDA graph goes on reading the buffers that it captured, and their cached transpose.
+        if all(_is_same(buffer, getattr(self, name)) for name, buffer in buffers.items()):
+            return
+        # An autograd graph that is alive must not send the old pattern's gradient to new values.
+        torch.autograd.graph.increment_version(self.indptr)
+        self._buffers.update(buffers)
+        if pattern.nnz != self.values.shape[0]:
+            _resize(self.values, pattern.nnz)
+
     def _load_from_state_dict(
-        self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *rest: Any
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        *rest: Any,
     ) -> None:
-        if any(prefix + key in state_dict for key in _PATTERN_KEYS):
-            pattern = self._checked_pattern(state_dict, prefix)
-            # A graph that is still alive must not send the old pattern's gradient to new values.
-            torch.autograd.graph.increment_version(self.indptr)
+        keys = [prefix + key for key in _PATTERN_KEYS if prefix + key in state_dict]
+        if keys:
             assigns = local_metadata.get("assign_to_params_buffers", False)
-            self._set_pattern(
-                pattern, (state_dict[prefix + "values"] if assigns else self.values).device
-            )
-            state_dict = state_dict | {prefix + key: getattr(self, key) for key in _PATTERN_KEYS}
-            if pattern.nnz != self.values.shape[0]:
-                _resize(self.values, pattern.nnz)
-        super()._load_from_state_dict(state_dict, prefix, local_metadata, *rest)
+            self._load_pattern(state_dict, prefix, assigns)
+        others = {key: value for key, value in state_dict.items() if key not in keys}
+        super()._load_from_state_dict(others, prefix, local_metadata, strict, missing_keys, *rest)
+        missing_keys[:] = [key for key in missing_keys if key not in keys]
+
+
+def _is_same(a: Tensor, b: Tensor) -> bool:
+    is_alike = (a.device, a.is_inference()) == (b.device, b.is_inference())
+    return is_alike and not a.is_meta and torch.equal(a, b)
 
 
 def _resize(parameter: Parameter, count: int) -> None:
     """Keeps the Parameter object, which optimizers hold."""
-    resized = parameter.new_empty(count)
+    with torch.inference_mode(parameter.is_inference()):
+        resized = parameter.new_empty(count)
+        # A graph that is alive remembers the old shape, until a change of dtype makes it let go.
+        interlude = resized.new_empty(0, dtype=torch.complex64)
     parameter.grad = None
-    # A graph that is still alive remembers the old shape, until a change of dtype makes it let go.
-    parameter.data = resized.new_empty(0, dtype=torch.complex64)
+    parameter.data = interlude
     parameter.data = resized

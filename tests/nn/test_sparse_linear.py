@@ -51,12 +51,13 @@ def test_the_bias_is_added_before_rounding(device):
     assert layer(layer.bias.new_tensor([256, 1])).item() == 1
 
 
-def test_jagged_input():
-    layer, x = (
-        random_layer(9),
-        torch.nested.nested_tensor_from_jagged(exact(4, 7), offsets_of([1, 3])),
-    )
-    assert layer(x).shape == (*x.shape[:2], 5)
+@pytest.mark.parametrize("heads", [(), (2,)], ids=str)
+def test_jagged_input(heads):
+    layer = random_layer(9)
+    x = torch.nested.nested_tensor_from_jagged(exact(4, *heads, 7), offsets_of([1, 3]))
+    with pytest.raises(ValueError, match="expected a last dimension of 7"):
+        layer(torch.nested.nested_tensor_from_jagged(exact(7), offsets_of([4, 3])))
+    assert layer(x).shape == (*x.shape[:-1], 5)
     assert torch.equal(layer(x).values(), layer(x.values()))
 
 
@@ -106,6 +107,51 @@ def test_assigning_a_checkpoint_to_a_meta_layer():
     layer, source = random_layer(9).to("meta"), random_layer(4)
     layer.load_state_dict(copy.deepcopy(source.state_dict()), assign=True)
     assert_same_layer(layer, source)
+
+
+def test_building_and_loading_where_meta_is_the_default_device():
+    source = random_layer(4)
+    with torch.device("meta"):
+        built, loaded = nn.SparseLinear(source.weight), nn.SparseLinear(source.weight.to("meta"))
+        loaded.load_state_dict(loaded.state_dict())
+        loaded.load_state_dict(copy.deepcopy(source.state_dict()), assign=True)
+    assert torch.equal(built.weight.to_dense(), source.weight.to_dense())
+    assert_same_layer(loaded, source)
+
+
+@pytest.mark.parametrize("nnz", [9, 20])
+def test_it_trains_after_loading_under_inference_mode(nnz):
+    layer, source = random_layer(9), random_layer(nnz)
+    with torch.inference_mode():
+        layer.load_state_dict(source.state_dict())
+    assert_same_layer(layer, source)
+
+
+def test_loading_the_same_pattern_leaves_its_buffers_untouched(device):
+    source = random_layer(9).to(device)
+    layer = copy.deepcopy(source)
+    layer.values.data.zero_()
+    before = [(buffer, buffer._version) for buffer in layer.buffers()]
+    layer.load_state_dict(source.state_dict())
+    for buffer, (old, version) in zip(layer.buffers(), before, strict=True):
+        assert buffer is old and buffer._version == version
+    assert torch.equal(layer.values, source.values)
+
+
+def test_a_checkpoint_without_the_layer_reports_its_pattern_as_missing():
+    layer = random_layer(9)
+    assert set(layer.load_state_dict({}, strict=False).missing_keys) == set(layer.state_dict())
+
+
+def test_pruned_values_load_unless_their_number_differs():
+    layer, source, larger = (
+        prune.l1_unstructured(random_layer(nnz), "values", 0.5) for nnz in (9, 9, 20)
+    )
+    layer.load_state_dict(source.state_dict())
+    with pytest.raises(ValueError, match=r"values_orig has shape \[20\], expected \[9\]"):
+        layer.load_state_dict(larger.state_dict())
+    x = exact(3, 7)
+    assert torch.equal(layer(x), source(x))
 
 
 @pytest.mark.parametrize(

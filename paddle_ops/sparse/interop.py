@@ -54,20 +54,22 @@ def parts_of_torch(tensor: Tensor) -> tuple[Segments, Tensor]:
     return compressed_pattern(*_compressed_parts(tensor), shape, by_columns), tensor.values()
 
 
+def _copy_of(array: Any) -> Tensor:
+    return torch.as_tensor(array.copy())  # torch's own copy refuses negative strides.
+
+
 def parts_of_scipy(matrix: Any) -> tuple[Segments, Tensor]:
     if not hasattr(matrix, "tocoo"):
         raise TypeError(f"expected a SciPy sparse matrix or array, got {type(matrix).__name__}")
     if matrix.format in ("csr", "csc"):
-        indices = torch.tensor(matrix.indices[: matrix.nnz])
+        indices = _copy_of(matrix.indices[: matrix.nnz])
         pattern = compressed_pattern(
-            torch.tensor(matrix.indptr), indices, matrix.shape, matrix.format == "csc"
+            _copy_of(matrix.indptr), indices, matrix.shape, matrix.format == "csc"
         )
     else:
         matrix = matrix.tocoo()
-        pattern = coordinate_pattern(
-            torch.tensor(matrix.row), torch.tensor(matrix.col), matrix.shape
-        )
-    values = torch.tensor(matrix.data[: matrix.nnz])
+        pattern = coordinate_pattern(_copy_of(matrix.row), _copy_of(matrix.col), matrix.shape)
+    values = _copy_of(matrix.data[: matrix.nnz])
     return pattern, values.to(torch.get_default_dtype()) if matrix.dtype.kind in "biu" else values
 
 

@@ -110,6 +110,14 @@ class TestConversions:
             assert np.array_equal(m.to_dense(), dense)
             assert np.array_equal(m.to_scipy().toarray(), dense)
 
+    def test_reversed_scipy_arrays(self):
+        up, down = np.arange(3), np.arange(3)[::-1]
+        for matrix in (
+            scipy.sparse.coo_array((down, (up, down))),
+            scipy.sparse.csr_array((down, down, np.arange(4))),
+        ):
+            assert np.array_equal(SparseMatrix.from_scipy(matrix).to_dense(), matrix.toarray())
+
     def test_unsorted_integer_scipy_entries(self):
         m = SparseMatrix.from_scipy(scipy.sparse.csr_array(([1, 2, 4], [1, 0, 1], [0, 3]), (1, 2)))
         assert m.dtype == torch.float32 and m.values.tolist() == [1, 2, 4]

@@ -33,3 +33,9 @@ def cast_all(dtype: torch.dtype, *operands: Tensor | None) -> list[Any]:
 def to_match(operand: Any, like: Tensor) -> Any:
     """For a parameter that meets activations which autocast may have lowered."""
     return operand.to(like.dtype) if _is_cast(operand) and _is_cast(like) else operand
+
+
+def to_widest(a: Tensor, b: Tensor) -> list[Tensor]:
+    """For the two sides of a sum. float16 and bfloat16 meet in float32."""
+    both_cast = _is_cast(a) and _is_cast(b)
+    return cast_all(torch.promote_types(a.dtype, b.dtype), a, b) if both_cast else [a, b]

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from paddle_ops._autocast import to_low_precision, to_match
+from paddle_ops._autocast import to_low_precision, to_widest
 from paddle_ops._checks import (
     as_int,
     check_accumulate,
@@ -86,7 +86,7 @@ def sampled_add(u: Tensor, v: Tensor, pattern: SparseMatrix | Tensor) -> SparseM
     layout = require_sparse("pattern", pattern).pattern
     check_floats("u", u, (1, 2))
     check_floats("v", v, (1, 2))
-    u, v = (u, to_match(v, u)) if u.element_size() >= v.element_size() else (to_match(u, v), v)
+    u, v = to_widest(u, v)
     if u.shape[1:] != v.shape[1:]:
         raise ValueError(
             f"the head counts differ: u has shape {list(u.shape)} and v has {list(v.shape)}"

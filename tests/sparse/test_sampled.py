@@ -208,3 +208,12 @@ def test_bad_arguments():
     ]:
         with pytest.raises(error, match=match):
             f(*arguments)
+
+
+@pytest.mark.parametrize("other", [torch.bfloat16, torch.float32])
+def test_autocast_adds_in_a_dtype_that_holds_both_operands(other):
+    u, v = torch.tensor([1], dtype=torch.float16), torch.tensor([2**20], dtype=other)
+    pattern = SparseMatrix.from_dense(torch.ones(1, 1))
+    with torch.autocast("cpu"):
+        assert sampled_add(u, v, pattern).values.tolist() == [2**20 + 1]
+        assert sampled_add(v, u, pattern).values.tolist() == [2**20 + 1]

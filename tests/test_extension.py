@@ -19,6 +19,20 @@ def test_the_cpu_library_is_the_one_that_torch_was_told_to_use():
     assert f"CPU kernels:  {expected} in use" in paddle_ops.describe_build()
 
 
+def test_a_kernels_value_error_survives_a_torch_that_loses_its_type():
+    def kernel(*args):
+        try:
+            torch.ops.paddle_ops.sequence_reverse_out(*args)
+        except ValueError as error:
+            raise RuntimeError(str(error)) from None
+
+    call, offsets = _extension.with_value_errors(kernel), torch.tensor([0, 2])
+    with pytest.raises(ValueError, match=r"^out has 3 rows, expected 2"):
+        call(torch.empty(3, 1), torch.ones(2, 1), offsets)
+    with pytest.raises(RuntimeError, match="missing value for argument"):
+        call(torch.empty(2, 1))
+
+
 @pytest.mark.wiring
 def test_the_module_prints_the_build():
     printed = subprocess.check_output(

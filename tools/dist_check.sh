@@ -1,8 +1,7 @@
 #!/usr/bin/env bash
 # Installs the committed tree as users would, into fresh environments, and trains a model in each:
-# from a wheel, an sdist and a git URL, with and without nvcc. The one wheel also runs under each
-# torch in TORCH_VERSIONS, a Clang build takes the kernel tests, and the CPU sources are compiled
-# for aarch64.
+# from a wheel, an sdist and a git URL, with and without nvcc. The kernel tests run on a Clang build,
+# and on the one wheel under each torch in TORCH_VERSIONS. The CPU sources are compiled for aarch64.
 set -euo pipefail
 root=$PWD
 work=$(mktemp -d)
@@ -31,6 +30,11 @@ train() {
   env/bin/python "$root/tools/train_installed.py" "$2"
 }
 
+run_tests() {
+  env/bin/pip install --quiet "paddle_ops[test]"
+  (cd source && OMP_WAIT_POLICY=passive ../env/bin/python -m pytest -q -n 2 -m "not wiring")
+}
+
 git clone --quiet "$root" source
 python -m pip install --quiet build
 python -m build --sdist --no-isolation --skip-dependency-check --outdir dist source >/dev/null
@@ -48,9 +52,8 @@ new_environment torch==2.13.0
 without_nvcc CC=clang CXX=clang++ env/bin/pip install --quiet "git+file://$root"
 train "git URL, without nvcc, with Clang" cpu
 # Compilers differ in which multiplications they fuse, so in the last bits of a result.
-env/bin/pip install --quiet "paddle_ops[test]"
 rm -r source/paddle_ops # It would shadow the installed package.
-(cd source && OMP_WAIT_POLICY=passive ../env/bin/python -m pytest -q -n 2 -m "not wiring")
+run_tests
 
 echo "== aarch64, compiled but not run"
 headers=$(env/bin/python -c 'import torch; print(torch.__path__[0])')/include
@@ -62,4 +65,5 @@ for requirement in ${TORCH_VERSIONS-torch==2.11.* torch}; do
   new_environment "$requirement"
   env/bin/pip install --quiet dist/*.whl
   train "the same wheel, under $requirement" cuda
+  run_tests
 done

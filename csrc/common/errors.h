@@ -1,4 +1,4 @@
-// Errors for bad input. torch turns invalid_argument into ValueError, out_of_range into IndexError.
+// Errors for bad input. invalid_argument reaches users as ValueError, out_of_range as IndexError.
 #pragma once
 
 #include <cstdint>
@@ -6,12 +6,15 @@
 #include <stdexcept>
 #include <string>
 #include <string_view>
+#include <type_traits>
 
 namespace paddle_ops {
 
 template <class Error = std::invalid_argument, class... Parts>
 [[noreturn, gnu::cold, gnu::noinline]] void fail(Parts... parts) {
   std::ostringstream message;
+  // Not every torch keeps this type, so paddle_ops/_extension.py knows it by these words.
+  if constexpr (std::is_same_v<Error, std::invalid_argument>) message << "invalid argument: ";
   (message << ... << parts);
   throw Error(message.str());
 }

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from paddle_ops import SelectedRows, SparseMatrix, sequence_conv
+from paddle_ops._extension import with_value_errors
 from paddle_ops._operator import OPERATORS
 from paddle_ops.segments.group import find_groups
 from tests.contract.case import Case, assert_identical
@@ -96,7 +97,7 @@ def is_refused(kernel, args, position, replacement):
     args[position] = replacement
     before = copied(args)
     try:
-        kernel(*args)
+        with_value_errors(kernel)(*args)
         refused = False
     except REFUSALS:
         refused = True
@@ -159,7 +160,7 @@ def test_kernels_refuse_an_output_that_overlaps_their_indices(name):
                 call[target] = memory[: out.nbytes].view(out.dtype).view(out.shape)
                 call[position] = memory[: x.nbytes].view(x.dtype).copy_(x)
                 with pytest.raises(ValueError, match="overlaps"):
-                    kernel(*call)
+                    with_value_errors(kernel)(*call)
 
 
 @each_row(lambda row: row.takes("offsets", "lengths", "ids"))

@@ -74,7 +74,7 @@ def test_round_trips(key, tmp_path):
     original = containers()[key]
     for zipped in (True, False):
         torch.save(original, tmp_path / "saved.pt", _use_new_zipfile_serialization=zipped)
-        assert_same(torch.load(tmp_path / "saved.pt", weights_only=True), original)
+        assert_same(torch.load(tmp_path / "saved.pt", weights_only=zipped), original)
     assert_same(pickle.loads(pickle.dumps(original)), original)
     assert_same(copy.deepcopy(original), original)
 
@@ -86,7 +86,8 @@ def test_torchs_old_format_loads_into_other_storage(key, device, tmp_path):
 
     original = containers()[key]
     torch.save(original, tmp_path / "saved.pt", _use_new_zipfile_serialization=False)
-    assert_same(torch.load(tmp_path / "saved.pt", map_location=moved).to("cpu"), original)
+    loaded = torch.load(tmp_path / "saved.pt", map_location=moved, weights_only=False)
+    assert_same(loaded.to("cpu"), original)
 
 
 @pytest.mark.parametrize("key", ["csr", "rows"])

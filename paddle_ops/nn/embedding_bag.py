@@ -1,11 +1,10 @@
 """A drop-in torch.nn.EmbeddingBag."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from paddle_ops._checks import choose
+from paddle_ops.nn.parameters import Device
 from paddle_ops.rows.pages import prefer_huge_pages
 from paddle_ops.sparse.bag import MODES, embedding_bag
 
@@ -22,8 +21,26 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
     tensor([[2, 7]])
     """
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    # Spelt out, since torch.nn.utils.skip_init looks for `device` in the signature.
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        mode: str = "mean",
+        sparse: bool = False,
+        _weight: Tensor | None = None,
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        table = num_embeddings, embedding_dim, max_norm, norm_type, scale_grad_by_freq
+        super().__init__(
+            *table, mode, sparse, _weight, include_last_offset, padding_idx, device, dtype
+        )
         self._check_options()
 
     def reset_parameters(self) -> None:

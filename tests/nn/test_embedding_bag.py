@@ -1,3 +1,4 @@
+import inspect
 from functools import partial
 from itertools import product
 
@@ -201,3 +202,12 @@ def test_bad_arguments():
     ]:
         with pytest.raises(error, match=match):
             call()
+
+
+def test_it_has_torchs_signature_and_can_skip_initialisation():
+    ours, stock = (
+        [(p.name, p.default) for p in inspect.signature(kind).parameters.values()]
+        for kind in (nn.EmbeddingBag, torch.nn.EmbeddingBag)
+    )
+    assert ours == stock
+    assert torch.nn.utils.skip_init(nn.EmbeddingBag, 10, 4).weight.device.type == "cpu"

@@ -11,12 +11,14 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from paddle_ops._checks import HALVES, accumulator_dtype, as_int, check_shape
-from paddle_ops.optim.gradients import as_selected_rows, grouped_gradient
+from paddle_ops.rows.gradients import as_selected_rows, grouped_gradient
 from paddle_ops.rows.update import update_table
 from paddle_ops.segments.group import Groups
 
 Group = dict[str, Any]
 State = dict[str, Any]
+
+_KIND_OF_OPTION = {"dampening": "SGD", "lr_decay": "Adagrad", "betas": "Adam"}
 
 
 class Rule(NamedTuple):
@@ -43,7 +45,8 @@ def _rounds_stochastically(group: Group, param: Tensor) -> bool:
 
 def _next_noise_key(seed: int, index: int, state: State) -> int:
     # A count of its own, since SGD has no step count and a float32 one stops at 2**24.
-    state["roundings"] = state.get("roundings", 0) + 1
+    # torch.distributed.checkpoint leaves it out for Adagrad, so the step count stands in for it.
+    state["roundings"] = state.get("roundings", int(state.get("step", 1)) - 1) + 1
     digest = hashlib.blake2b(f"{seed} {index} {state['roundings']}".encode(), digest_size=8)
     return int.from_bytes(digest.digest(), "little", signed=True)
 
@@ -182,6 +185,7 @@ class RowSparseOptimizer(Optimizer):
                     if state := states.get(key):
                         loaded = buffers[param] = self._loaded_buffers(groups[-1], param, state)
                         states[key] = {name: x for name, x in state.items() if name not in loaded}
+                self._check_kind(group)
             return saved | {"state": states, "param_groups": groups}
 
         def put_back(_: Optimizer) -> None:
@@ -193,6 +197,15 @@ class RowSparseOptimizer(Optimizer):
             self.register_load_state_dict_post_hook(put_back, prepend=True),
         ):
             super().load_state_dict(state_dict)
+
+    def _check_kind(self, saved: Group) -> None:
+        """State alone cannot tell another optimizer's checkpoint, since SGD requires none."""
+        options = [option for option in _KIND_OF_OPTION if option in saved]
+        if options and not any(option in self.defaults for option in options):
+            raise ValueError(
+                f"the checkpoint has {_KIND_OF_OPTION[options[0]]}'s option {options[0]}, "
+                f"so it is not one of {type(self).__name__}"
+            )
 
     def _loaded_buffers(self, group: Group, param: Tensor, state: State) -> dict[str, Tensor]:
         if missing := [name for name in self._required if name not in state]:

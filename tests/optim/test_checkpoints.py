@@ -3,6 +3,11 @@ from copy import deepcopy
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import (
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
 
 from paddle_ops import optim
 from tests.optim.cases import (
@@ -122,6 +127,7 @@ def test_wrong_checkpoint_changes_nothing():
     for other, message in [
         (optim.Adam([parameter(7, 2)], lr=1), r"exp_avg has shape \[7, 2\], expected \[6, 2\]"),
         (optim.Adagrad([parameter(6, 2)]), "no exp_avg, so it is not one of Adam"),
+        (optim.SGD([parameter(6, 2)]), "SGD's option dampening, so it is not one of Adam"),
         (optim.Adam([parameter(6, 2), parameter(6, 2)]), "doesn't match the size"),
     ]:
         train(other, 1)
@@ -129,3 +135,28 @@ def test_wrong_checkpoint_changes_nothing():
             optimizer.load_state_dict(saved(other))
         assert_identical(saved(optimizer)["state"], before["state"])
         assert saved(optimizer)["param_groups"] == before["param_groups"]
+
+
+@pytest.mark.parametrize("other", [optim.Adam, optim.Adagrad])
+def test_sgd_refuses_another_optimizers_checkpoint(other):
+    source, optimizer = other([parameter(6, 2)]), optim.SGD([parameter(6, 2)], lr=0.5)
+    train(source, 1)
+    with pytest.raises(ValueError, match=f"{other.__name__}'s option .* not one of SGD"):
+        optimizer.load_state_dict(saved(source))
+    assert optimizer.param_groups[0]["lr"] == 0.5 and not optimizer.state
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:TypedStorage is deprecated")
+@pytest.mark.parametrize("kind", [optim.Adagrad, optim.Adam, optim.SGD])
+def test_a_distributed_checkpoint_resumes_stochastic_rounding(kind, tmp_path):
+    models = [torch.nn.Embedding(6, 64, dtype=torch.bfloat16) for _ in range(2)]
+    first, resumed = (kind(m.parameters(), lr=0.01, stochastic_rounding=True) for m in models)
+    train(first, 1)
+    dcp.save(get_optimizer_state_dict(models[0], first), checkpoint_id=tmp_path)
+    state = get_optimizer_state_dict(models[1], resumed)
+    dcp.load(state, checkpoint_id=tmp_path)
+    set_optimizer_state_dict(models[1], resumed, state)
+    models[1].load_state_dict(models[0].state_dict())
+    train(first, 2)
+    train(resumed, 2)
+    assert_identical(models[1].weight, models[0].weight)

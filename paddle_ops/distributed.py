@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from paddle_ops._checks import accumulator_dtype
 from paddle_ops._operator import refuse_derivatives
+from paddle_ops.rows.gradients import as_selected_rows
 from paddle_ops.rows.selected_rows import SelectedRows
 
 __all__ = ["TableSync", "all_reduce"]
@@ -28,13 +29,23 @@ class _Exchange:
     """The collectives of one call. Ranks first compare notes, so all go on or all raise."""
 
     group: dist.ProcessGroup | None
-    device: torch.device
+    tensors: Sequence[Tensor]  # What this rank brings, if anything.
     slots: int  # How many counts each rank reports.
 
     def __post_init__(self) -> None:
         self.size = dist.get_world_size(self.group)
         if self.size < 1:
             raise ValueError("this process is not a member of group")
+        pairs = dist.get_backend_config(self.group).split(",")
+        self.backends = dict(pair.split(":") for pair in pairs)
+        # Notes must take the same backend on every rank, wherever a rank's own tensors are.
+        kind = "cpu" if "cpu" in self.backends else next(iter(self.backends))
+        self.device = next((x.device for x in self.tensors if x.device.type == kind), kind)
+
+    def backend_for(self, x: Tensor) -> str:
+        if x.device.type not in self.backends:
+            raise ValueError(f"got a tensor on {x.device}, but group serves {list(self.backends)}")
+        return self.backends[x.device.type]
 
     @contextmanager
     def sharing_errors(self) -> Iterator[None]:
@@ -86,12 +97,6 @@ class _Exchange:
         return total
 
 
-def _device_of(tensors: Sequence[Tensor], group: dist.ProcessGroup | None) -> torch.device:
-    if tensors:
-        return tensors[0].device
-    return torch.device("cuda" if dist.get_backend(group) == "nccl" else "cpu")
-
-
 def _averages(op: Any) -> bool:
     total, mean = ("sum", "mean") if isinstance(op, str) else (dist.ReduceOp.SUM, dist.ReduceOp.AVG)
     if op not in (total, mean):
@@ -121,18 +126,19 @@ def all_reduce(
     >>> dist.destroy_process_group()
     """
     given = [selected_rows.values] if isinstance(selected_rows, SelectedRows) else []
-    exchange = _Exchange(group, _device_of(given, group), slots=1)
+    exchange = _Exchange(group, given, slots=1)
     with exchange.sharing_errors():
         if not given:
             got = type(selected_rows).__name__
             raise TypeError(f"selected_rows must be a SelectedRows, got {got}")
         refuse_derivatives("all_reduce", *given)
+        backend = exchange.backend_for(selected_rows.values)
         averages, dtype = _averages(op), selected_rows.values.dtype
         # Halves travel as float32, so that the whole sum rounds once.
         local = selected_rows.to(accumulator_dtype(dtype)).merge()
     name = "mean" if averages else "sum"
     description = f"height {local.height}, row shape {list(local.shape[1:])}, {dtype}, op {name}"
-    (counts,) = exchange.agree(description, [len(local.rows)])
+    (counts,) = exchange.agree(f"{description}, over {backend}", [len(local.rows)])
     return exchange.reduce(local, counts, averages).to(dtype)
 
 
@@ -170,18 +176,24 @@ class TableSync:
             layers = torch.nn.Embedding, torch.nn.EmbeddingBag
             tables = [m.weight for m in model.modules() if isinstance(m, layers) and m.sparse]
         self.tables, self.group = list(dict.fromkeys(tables)), group
-        exchange = _Exchange(group, _device_of(self.tables, group), slots=0)
+        exchange = _Exchange(group, self.tables, slots=0)
         with exchange.sharing_errors():
-            names = self._names_in(model)
-        exchange.agree(" and ".join(f"a table {list(t.shape)} of {t.dtype}" for t in self.tables))
+            self._model, self._names = model, self._names_in(model)
+            descriptions = [
+                f"a table {list(t.shape)} of {t.dtype} over {exchange.backend_for(t)}"
+                for t in self.tables
+            ]
+        exchange.agree(" and ".join(descriptions))
         for table in self.tables:
             values = table.detach().contiguous()
             dist.broadcast(values, group=group, group_src=0)
             table.detach().copy_(values)
-        ignored = [*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *names]
+        ignored = list(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
+        # The reducer spells a root parameter with a leading dot, and torch.compile adds a level.
+        ignored += [prefix + name for name in self._names for prefix in ("", ".", "_orig_mod.")]
         DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ignored)
 
-    def _names_in(self, model: torch.nn.Module) -> list[str]:
+    def _names_in(self, model: torch.nn.Module) -> dict[str, Tensor]:
         if isinstance(model, DistributedDataParallel):
             raise ValueError("create TableSync before wrapping the model, not after")
         if not self.tables:
@@ -189,9 +201,15 @@ class TableSync:
         tables = set(self.tables)
         if not tables <= set(model.parameters()):
             raise ValueError("tables holds a tensor that is not a parameter of model")
-        names = [name for name, p in model.named_parameters(remove_duplicate=False) if p in tables]
-        # The reducer spells a parameter of the root module with a leading dot.
-        return names + [f".{name}" for name in names if "." not in name]
+        parameters = model.named_parameters(remove_duplicate=False)
+        return {name: parameter for name, parameter in parameters if parameter in tables}
+
+    def _check_tables_are_in_use(self) -> None:
+        """DistributedDataParallel ignores tables by name, so nothing would sync a new one."""
+        for name, table in self._names.items():
+            layer = self._model.get_submodule(name.rpartition(".")[0])
+            if not any(parameter is table for parameter in layer.parameters()):
+                raise ValueError(f"the model's {name} was replaced; create a new TableSync")
 
     @torch.no_grad()
     def average_gradients(self) -> None:
@@ -199,17 +217,20 @@ class TableSync:
 
         A rank without a gradient counts as zeros. If no rank has one, it stays None.
         """
-        exchange = _Exchange(self.group, self.tables[0].device, len(self.tables))
+        exchange = _Exchange(self.group, self.tables, len(self.tables))
         with exchange.sharing_errors():
+            self._check_tables_are_in_use()
             merged, counts = zip(*map(_local_gradient, self.tables))
         for table, local, by_rank in zip(self.tables, merged, exchange.agree("tables", counts)):
+            dtype = table.grad_dtype or table.dtype
             if _DENSE_GRADIENT in by_rank:  # As when the table is also an output layer's weight.
                 total = local.to_dense()
                 dist.all_reduce(total, group=self.group)
-                table.grad = total.div_(exchange.size).to(table.dtype)
+                # torch's fused optimizers assume that a gradient has its parameter's strides.
+                table.grad = torch.empty_like(table, dtype=dtype).copy_(total.div_(exchange.size))
             elif max(by_rank) != _NO_GRADIENT:
                 mean = exchange.reduce(local, [max(n, 0) for n in by_rank], averages=True)
-                table.grad = mean.to(table.dtype).to_torch()._coalesced_(True)
+                table.grad = mean.to(dtype).to_torch()._coalesced_(True)
 
 
 def _local_gradient(table: Tensor) -> tuple[SelectedRows | Tensor, int]:
@@ -220,5 +241,5 @@ def _local_gradient(table: Tensor) -> tuple[SelectedRows | Tensor, int]:
         return SelectedRows(table.new_empty(0, dtype=torch.int64), values, len(table)), _NO_GRADIENT
     if not grad.is_sparse:
         return grad.to(dtype).contiguous(), _DENSE_GRADIENT
-    merged = SelectedRows.from_torch(grad).to(dtype).merge()
+    merged = as_selected_rows(grad.to(dtype)).merge()
     return merged, len(merged.rows)

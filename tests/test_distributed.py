@@ -132,6 +132,7 @@ def test_bad_input_on_one_rank_raises_on_all(world):
         ({"row": 4}, "IndexError"),
         ({"op": "max"}, "ValueError: op is 'max'"),
         ({"argument": None}, "TypeError: selected_rows must be a SelectedRows"),
+        ({"argument": part(0, [0]).to("meta")}, "ValueError: got a tensor on meta"),
         ({"grad": True}, "RuntimeError: all_reduce does not support automatic differentiation"),
     ]:
         errors = world.errors(reduce_with_odd_rank, change)
@@ -193,12 +194,61 @@ def test_training_equals_one_process_on_the_joined_batch(world):
         assert_near(first[name], expected)
 
 
+class Tied(torch.nn.Module):
+    """A column-major table, whose gradient is dense since it is also the output layer."""
+
+    def __init__(self):
+        super().__init__()
+        self.words = torch.nn.Embedding.from_pretrained(exact(4, 6).T, freeze=False, sparse=True)
+        self.bias = torch.nn.Parameter(exact(6))
+
+    def forward(self, ids):
+        return (self.words(ids) @ self.words.weight.T + self.bias).square().sum()
+
+
+def step_tied(rank, size, compiles):
+    torch.manual_seed(0)
+    network = model = Tied()
+    if size:
+        sync = TableSync(model)
+        wrapped = torch.compile(model, backend="eager") if compiles else model
+        network = DistributedDataParallel(wrapped)
+    (network(torch.arange(6)[rank :: size or 1]) * (size or 1)).backward()
+    if size:
+        sync.average_gradients()
+    optim.SGD(model.parameters(), lr=1, fused=True).step()
+    return model.words.weight.detach()
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_tied_column_major_table_takes_a_fused_step(world, compiles):
+    for table in world.run(step_tied, world.size, compiles):
+        assert_near(table, step_tied(0, None, False))
+
+
+def average_gathered(rank):
+    model = torch.nn.Embedding(3, 2, sparse=True, dtype=torch.bfloat16)
+    model.weight.grad_dtype = torch.float32
+    sync = TableSync(model)
+    picked = model.weight.gather(0, torch.tensor([[2, 0]]), sparse_grad=True)
+    (picked.sum() * (rank == 1) * dist.get_world_size()).backward()
+    sync.average_gradients()
+    return model.weight.grad.to_dense()
+
+
+def test_a_gradient_with_two_sparse_dimensions_and_its_own_dtype(world):
+    for grad in world.run(average_gathered):
+        assert_identical(grad, torch.tensor([[0.0, 1], [0, 0], [1, 0]]))
+
+
 def misuse_sync(rank, mistake):
     is_odd = rank == 1
     height = 5 if is_odd and mistake == "height" else 4
     table = torch.nn.Embedding(height, 2, sparse=not (is_odd and mistake == "no table"))
     model = DistributedDataParallel(table) if mistake == "wrapped" else table
     sync = TableSync(model, [torch.ones(4, 2)] if mistake == "stranger" else None)
+    if is_odd and mistake == "replaced":
+        table.load_state_dict({"weight": torch.ones(4, 2)}, assign=True)
     set_rows(table.weight, [4 if is_odd else 0])
     sync.average_gradients()
 
@@ -209,6 +259,7 @@ def test_table_sync_raises_on_every_rank(world):
         "no table": "there are no tables",
         "wrapped": "before wrapping",
         "stranger": "not a parameter of model",
+        "replaced": "the model's weight was replaced",
         "row": "IndexError",
     }.items():
         assert all(words in error for error in world.errors(misuse_sync, mistake)), mistake

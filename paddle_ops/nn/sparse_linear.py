@@ -112,10 +112,8 @@ class SparseLinear(torch.nn.Module):
 
     def _checked_pattern(self, state: dict[str, Any], prefix: str, values_key: str) -> Segments:
         """Raises unless the checkpoint's part for this layer can be loaded whole."""
-        missing = [
-            prefix + key for key in (values_key, *_PATTERN_KEYS) if prefix + key not in state
-        ]
-        if missing:
+        needed = [prefix + key for key in (values_key, *_PATTERN_KEYS)]
+        if missing := [key for key in needed if key not in state]:
             raise ValueError(f"the checkpoint has part of a sparse weight, but lacks {missing}")
         indptr, indices, order, shape = (state[prefix + key] for key in _PATTERN_KEYS)
         expected = [self.out_features, self.in_features]

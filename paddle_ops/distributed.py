@@ -117,7 +117,8 @@ def all_reduce(
         group: by default, all processes.
 
     Returns:
-        A new, merged SelectedRows with the same bits on every rank.
+        A new, merged SelectedRows. Ranks with the same device type and CPU instruction set get
+        the same bits.
 
     >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     >>> total = all_reduce(SelectedRows(torch.tensor([2, 0, 2]), torch.ones(3), 3))
@@ -178,7 +179,7 @@ class TableSync:
         self.tables, self.group = list(dict.fromkeys(tables)), group
         exchange = _Exchange(group, self.tables, slots=0)
         with exchange.sharing_errors():
-            self._model, self._names = model, self._names_in(model)
+            self._model, self._named_tables = model, self._find_in(model)
             descriptions = [
                 f"a table {list(t.shape)} of {t.dtype} over {exchange.backend_for(t)}"
                 for t in self.tables
@@ -190,10 +191,11 @@ class TableSync:
             table.detach().copy_(values)
         ignored = list(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
         # The reducer spells a root parameter with a leading dot, and torch.compile adds a level.
-        ignored += [prefix + name for name in self._names for prefix in ("", ".", "_orig_mod.")]
+        for prefix in ("", ".", "_orig_mod."):
+            ignored += [prefix + name for name in self._named_tables]
         DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ignored)
 
-    def _names_in(self, model: torch.nn.Module) -> dict[str, Tensor]:
+    def _find_in(self, model: torch.nn.Module) -> dict[str, Tensor]:
         if isinstance(model, DistributedDataParallel):
             raise ValueError("create TableSync before wrapping the model, not after")
         if not self.tables:
@@ -206,7 +208,7 @@ class TableSync:
 
     def _check_tables_are_in_use(self) -> None:
         """DistributedDataParallel ignores tables by name, so nothing would sync a new one."""
-        for name, table in self._names.items():
+        for name, table in self._named_tables.items():
             layer = self._model.get_submodule(name.rpartition(".")[0])
             if not any(parameter is table for parameter in layer.parameters()):
                 raise ValueError(f"the model's {name} was replaced; create a new TableSync")

@@ -81,6 +81,23 @@ struct ColumnWriter {
   }
 };
 
+// Folds `kCount` vectors to 1 / kCount of their width each, side by side in one register.
+// That takes half the shuffles of folding them one by one, and adds in the same order.
+template <int kCount, class A, int N>
+KERNEL_INLINE Vec<A, N> fold_together(const Vec<A, N>* vectors) {
+  if constexpr (kCount == 1) {
+    return *vectors;
+  } else {
+    constexpr int kKept = N / kCount;
+    const auto a = fold_together<kCount / 2>(vectors).part[0];
+    const auto b = fold_together<kCount / 2>(vectors + kCount / 2).part[0];
+    return [&]<int... I>(std::integer_sequence<int, I...>) {
+      return Vec<A, N>{__builtin_shufflevector(a, b, (I + I / kKept * kKept)...) +
+                       __builtin_shufflevector(a, b, (I + I / kKept * kKept + kKept)...)};
+    }(std::make_integer_sequence<int, N>());
+  }
+}
+
 template <class T, class Reader>
 [[gnu::flatten, gnu::noinline]] bool sum_column(const Tile<T>& tile) {
   using A = Acc<T>;

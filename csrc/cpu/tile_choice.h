@@ -1,12 +1,14 @@
 // Chooses the tile kernels for a job, and cuts its rows into their tiles.
 #pragma once
 
+#include <array>
 #include <vector>
 
 #include "common/gather.h"
 #include "cpu/column.h"
+#include "cpu/dot_tile.h"
 #include "cpu/panels.h"
-#include "cpu/tile.h"
+#include "cpu/reduce_tile.h"
 
 namespace paddle_ops {
 
@@ -35,6 +37,28 @@ Prefetch choose_prefetch(const Matrix& source, const int32_t* rows, int64_t coun
   }
   const int64_t near = followers >= kSamples * 3 / 4 ? kFarBytes : kCachedBytes;
   return (double(most) - least) * row_bytes > near ? Prefetch::kToL1 : Prefetch::kNone;
+}
+
+// Returns false at the first index that is out of range. Only the common cases are specialised.
+template <class T, unsigned kSteps, int kLanes, int kRegisters>
+bool run_tile(const Tile<T>& tile) {
+  constexpr bool kIsCommon = kLanes >= 4 && !(kSteps & (kMax | kMasked));
+  constexpr bool kOnlyDots = !(kSteps & (kSum | kMax));
+  if constexpr (kOnlyDots && kIsCommon && kRegisters * kLanes * sizeof(T) > kNarrowBytes) {
+    if (tile.prefetch == Prefetch::kToL2)
+      return dot_tile<T, kSteps, kLanes, kRegisters, Prefetch::kToL2>(tile, std::true_type{});
+  }
+  return with_flag<kIsCommon>(tile.prefetch != Prefetch::kNone, [&](auto prefetches) {
+    if constexpr (kOnlyDots) {
+      return dot_tile<T, kSteps, kLanes, kRegisters, Prefetch::kToL1>(tile, prefetches);
+    } else if constexpr (std::is_same_v<T, Acc<T>>) {
+      return with_flag<kIsCommon>(tile.scattered, [&](auto scattered) {
+        return reduce_tile<T, kSteps, kLanes, kRegisters>(tile, prefetches, scattered);
+      });
+    } else {
+      return reduce_tile<T, kSteps, kLanes, kRegisters>(tile, prefetches, std::false_type{});
+    }
+  });
 }
 
 // The next tile of a row: its kernel, and the columns that it covers.

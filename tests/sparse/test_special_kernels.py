@@ -63,6 +63,21 @@ def test_a_single_column_keeps_nan_in_the_rows_that_have_it(steps, form, device)
     assert_multiplies(graph, values, x)
 
 
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_dot_products_stay_in_their_rows_at_every_width(form, dtype, device):
+    """A row's last group of entries runs on into later rows, and a tile's last registers overlap."""
+    graph = staircase(10, form, device)
+    for width in WIDTHS:
+        a, b = operands(graph, width, dtype=dtype)
+        a[3], a[6], b[5], b[11] = torch.nan, torch.inf, torch.inf, torch.nan
+        a[7], b[graph.cols[graph.rows == 7]] = 1, 1
+        a[7, max(width - 4, 0)] = torch.inf
+        expected = reference.sddmm(graph.rows, graph.cols, a, b)
+        assert expected[graph.rows.cpu() == 7].isposinf().all()
+        assert_rounded_once(sampled_matmul(a, b, graph.pattern, trans_b=True).values, expected)
+
+
 @cpu_kernels_only
 @pytest.mark.parametrize("form", FORMATS)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -97,7 +112,8 @@ def test_a_single_column_read_through_windows(density, columns, dtype, device):
     is_stored = torch.rand(70, columns) < density
     is_stored[5, 10:-10], is_stored[6], is_stored[:, [0, 33]] = False, False, False
     graph = graph_of(*is_stored.nonzero(as_tuple=True), is_stored.shape, "csr", device)
-    values, x = exact(graph.nnz, dtype=dtype), exact(columns, 1, dtype=dtype)
+    draw = partial(exact, dtype=dtype, device=device)
+    values, x = draw(graph.nnz), draw(columns, 1)
     x[[0, 33]] = torch.nan
     assert_multiplies(graph, values, x)
     assert_reproducible(product_of(graph), torch.randn_like(values), torch.randn_like(x))

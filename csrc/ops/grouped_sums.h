@@ -9,6 +9,8 @@ namespace paddle_ops {
 // Item (group, row) adds up `terms(row, column, begin, end)` over its group of the batch.
 template <class To, class Terms>
 struct SumGroups {
+  // A pass down a group's rows is served faster the more of each row it reads.
+  static constexpr int kRegisters = 2 * kTileRegisters;
   Terms terms;
   Matrix out;  // [groups * rows, width]
   int64_t rows, batch, group_size;
@@ -19,7 +21,7 @@ struct SumGroups {
     for (int64_t item = begin; item < end; ++item) {
       const int64_t row = item % rows, first = item / rows * group_size;
       const int64_t last = lesser(batch, first + group_size);
-      team.template columns<kTileRegisters>(out.width, [&](auto lanes, int64_t c) {
+      team.template columns<kRegisters>(out.width, [&](auto lanes, int64_t c) {
         store_or_add(out, out.row<To>(item) + c, terms(lanes, row, c, first, last), accumulate);
       });
     }

@@ -53,8 +53,9 @@ struct FindInvalid {
 };
 
 inline void check_cuda(cudaError_t status) {
-  if (status != cudaSuccess)
-    fail<std::runtime_error>("paddle_ops: CUDA error: ", cudaGetErrorString(status));
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // Clears the error, which the next launch would report as its own.
+  fail<std::runtime_error>("paddle_ops: CUDA error: ", cudaGetErrorString(status));
 }
 
 class Device : public Arguments {

@@ -74,6 +74,6 @@ def load_graph(path: Path) -> Graph:
     return Graph(
         adjacency,
         _row_normalized(features.with_values(values)),
-        archive.ids("labels", count=nodes),
+        archive.ids("labels", limit=nodes, count=nodes),
         *(archive.ids(f"{part}_idx", nodes) for part in ("train", "val", "test")),
     )

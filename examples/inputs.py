@@ -1,7 +1,6 @@
 """Command-line options and `.npz` reading that the examples share."""
 
 import argparse
-import zipfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
@@ -40,7 +39,7 @@ def load_or_exit(load: Callable[[Path], Data], path: Path) -> Data:
     """Reports a bad `--data` in one line instead of a traceback."""
     try:
         return load(path)
-    except (OSError, ValueError, IndexError, TypeError, zipfile.BadZipFile) as error:
+    except (OSError, ValueError, IndexError, TypeError) as error:
         raise SystemExit(f"Cannot use {path}: {error}") from error
 
 
@@ -48,8 +47,11 @@ class Archive:
     """The arrays of an `.npz` file, handed out as checked tensors."""
 
     def __init__(self, path: Path) -> None:
-        with np.lib.npyio.NpzFile(path, allow_pickle=False) as file:
-            self.arrays = dict(file)
+        with path.open("rb") as file:
+            try:
+                self.arrays = {k: np.asarray(v) for k, v in np.lib.npyio.NpzFile(file).items()}
+            except Exception as error:  # Damage raises errors of many types.
+                raise ValueError(f"it is damaged, or not a plain .npz file: {error}") from error
 
     def array(self, key: str) -> np.ndarray:
         if key not in self.arrays:

@@ -7,10 +7,11 @@ The first 90% of the ratings are for training and the rest for testing.
 """
 
 import argparse
+import hashlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -27,6 +28,8 @@ LEARNING_RATE = 0.01
 L2 = 0.1
 MAX_NORM = 1.0
 
+State = dict[str, Any]
+
 
 class Ratings(NamedTuple):
     users: Tensor  # [N]
@@ -35,6 +38,9 @@ class Ratings(NamedTuple):
 
     def take(self, index: Tensor | slice) -> "Ratings":
         return Ratings(*(column[index] for column in self))
+
+    def checksum(self) -> str:
+        return hashlib.sha256(torch.cat([c.view(torch.uint8) for c in self]).numpy()).hexdigest()
 
 
 def generate_ratings(count: int = 40_000, users: int = 1000, items: int = 500) -> Ratings:
@@ -50,13 +56,15 @@ def generate_ratings(count: int = 40_000, users: int = 1000, items: int = 500) -
 
 def load_ratings(path: Path) -> Ratings:
     archive = Archive(path)
-    users = archive.ids("user")
-    items, scores = archive.ids("item", count=len(users)), archive.array("rating")
+    users = archive.ids("user", 2**63)
+    items, scores = archive.ids("item", 2**63, len(users)), archive.array("rating")
     if len(users) < 2:
         raise ValueError("it has one rating, expected some to train on and some to test")
     if scores.dtype.kind not in "iuf" or scores.shape != users.shape:
         got = f"{scores.dtype}{list(scores.shape)}"
         raise ValueError(f"rating is {got}, expected {len(users)} numbers")
+    # Numbered without gaps, so that a large id costs one row like any other.
+    users, items = (ids.unique(return_inverse=True)[1] for ids in (users, items))
     ratings = Ratings(users, items, torch.from_numpy(scores.astype("float32")))
     if not ratings.scores.isfinite().all():
         raise ValueError("rating holds NaN or infinity")
@@ -84,14 +92,21 @@ class Recommender(torch.nn.Module):
 class Trainer:
     """Every process holds the whole model, and takes its share of each batch."""
 
-    def __init__(self, model: Recommender) -> None:
+    def __init__(self, model: Recommender, state: State | None) -> None:
         self.model, self.epochs_done = model, 0
+        self.optimizer = optim.Adam(model.parameters(), lr=LEARNING_RATE)
+        if state:
+            try:
+                model.load_state_dict(state["model"])
+            except RuntimeError as error:
+                raise SystemExit(f"The checkpoint is of another model: {error}") from error
+            self.optimizer.load_state_dict(state["optimizer"])
+            self.epochs_done = state["epochs_done"]
         self.rank, self.ranks, self.sync, self.network = 0, 1, None, model
         if dist.is_initialized():
             self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
             self.sync = TableSync(model)
             self.network = DistributedDataParallel(model)
-        self.optimizer = optim.Adam(model.parameters(), lr=LEARNING_RATE)
 
     def train_epoch(self, ratings: Ratings) -> None:
         # The order depends on the epoch alone, so a checkpoint needs no generator.
@@ -111,40 +126,74 @@ class Trainer:
     def rmse(self, ratings: Ratings) -> float:
         return self.model(ratings)[0].mean().sqrt().item()
 
-    def save(self, path: Path) -> None:
+    def save(self, path: Path, checksum: str) -> None:
         """Replaces the file in one move, so an interrupted run keeps its last checkpoint."""
         state = {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
-        partial = path.with_name(f"{path.name}.partial")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        torch.save(state | {"epochs_done": self.epochs_done}, partial)
-        partial.replace(path)
+        torch.save(state | {"epochs_done": self.epochs_done, "checksum": checksum}, _draft(path))
+        _draft(path).replace(path)
 
-    def load(self, path: Path) -> None:
+
+def _draft(checkpoint: Path) -> Path:
+    return checkpoint.with_name(f"{checkpoint.name}.partial")
+
+
+def _read_checkpoint(path: Path, checksum: str, epochs: int) -> State:
+    with path.open("rb") as file:
         try:
-            state = torch.load(path, map_location="cpu")
-            self.model.load_state_dict(state["model"])
-            self.optimizer.load_state_dict(state["optimizer"])
-            self.epochs_done = state["epochs_done"]
-        except Exception as error:
-            raise SystemExit(f"Cannot resume from {path}: {error!r}") from error
+            saved = torch.load(file, map_location="cpu")
+            state = {key: saved[key] for key in ("model", "optimizer", "epochs_done", "checksum")}
+        except Exception as error:  # Another kind of file raises errors of many types.
+            raise ValueError("it is damaged, or not a checkpoint of this example") from error
+    if state["checksum"] != checksum:
+        raise ValueError("it was trained on other ratings")
+    if state["epochs_done"] > epochs:
+        raise ValueError(f"it has done {state['epochs_done']} epochs, but --epochs is {epochs}")
+    return state
+
+
+def starting_state(path: Path | None, checksum: str, epochs: int) -> State | None:
+    """The checkpoint of rank 0, whose disk the others may not see. All ranks go on, or all exit."""
+    state = problem = None
+    if path and not (dist.is_initialized() and dist.get_rank()):
+        try:
+            state = _read_checkpoint(path, checksum, epochs) if path.exists() else None
+            if not state or state["epochs_done"] < epochs:  # Fail now, rather than after an epoch.
+                path.parent.mkdir(parents=True, exist_ok=True)
+                _draft(path).write_bytes(b"")
+                _draft(path).unlink()
+        except (OSError, ValueError) as error:
+            problem = f"Cannot use {path} as a checkpoint: {error}"
+    if dist.is_initialized():
+        shared, checksums = [state, problem], [None] * dist.get_world_size()
+        dist.broadcast_object_list(shared, src=0)
+        dist.all_gather_object(checksums, checksum)
+        state, problem = shared
+        if len(set(checksums)) > 1:
+            problem = "The ranks have different ratings: give each the same --data"
+    if problem:
+        raise SystemExit(problem)
+    return state
 
 
 def run(ratings: Ratings, args: argparse.Namespace) -> None:
+    # The last bits of generated scores depend on the processor.
+    checksum = ratings.checksum() if args.data else "generated"
+    state = starting_state(args.checkpoint, checksum, args.epochs)
     ratings = Ratings(*(column.to(args.device) for column in ratings))
     split = len(ratings.scores) * 9 // 10
     training, test = ratings.take(slice(split)), ratings.take(slice(split, None))
     mean = training.scores.mean().item()
     torch.manual_seed(0)
     model = Recommender(int(ratings.users.max()) + 1, int(ratings.items.max()) + 1, mean)
-    trainer = Trainer(model.to(args.device))
-    if args.checkpoint and args.checkpoint.exists():
-        trainer.load(args.checkpoint)
+    trainer = Trainer(model.to(args.device), state)
+    if state and trainer.rank == 0:
+        print(f"resuming {args.checkpoint} after epoch {trainer.epochs_done}")
     while trainer.epochs_done < args.epochs:
         trainer.train_epoch(training)
         if trainer.rank == 0:
             print(f"epoch {trainer.epochs_done}: training RMSE {trainer.rmse(training):.4f}")
             if args.checkpoint:
-                trainer.save(args.checkpoint)
+                trainer.save(args.checkpoint, checksum)
     if trainer.rank == 0:
         print(f"RMSE of predicting the mean: {(test.scores - mean).square().mean().sqrt():.4f}")
         print(f"test RMSE: {trainer.rmse(test):.4f}")

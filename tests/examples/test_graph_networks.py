@@ -55,6 +55,7 @@ def test_features_are_normalised_by_row(write_npz):
         ({"feat_shape": None}, "no array 'feat_shape'"),
         ({"shape": [3, 4]}, "features for 3 nodes"),
         ({"feat_data": [1, float("nan"), 0]}, "feat_data holds NaN"),
+        ({"labels": [0, 1, 2_000_000_000]}, r"labels\[2\] is 2000000000"),
         ({"test_idx": [3]}, r"test_idx\[0\] is 3"),
     ],
 )

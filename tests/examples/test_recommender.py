@@ -2,12 +2,15 @@ import os
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 from examples import recommender
+from examples.inputs import load_or_exit
 from tests.optim.cases import assert_identical
 from tests.test_distributed import ON_LOOPBACK
 
@@ -29,40 +32,126 @@ def test_learns_and_resumes_with_identical_results(tmp_path, device, capsys):
     train(tmp_path / "new" / "parts.pt", 2, "--device", device)
     capsys.readouterr()
     resumed = train(tmp_path / "new" / "parts.pt", 5, "--device", device)
-    assert capsys.readouterr().out.splitlines() == lines[2:]
+    announcement = f"resuming {tmp_path / 'new' / 'parts.pt'} after epoch 2"
+    assert capsys.readouterr().out.splitlines() == [announcement, *lines[2:]]
     assert_identical(resumed["model"], whole["model"])
     assert_identical(resumed["optimizer"]["state"], whole["optimizer"]["state"])
 
 
-def test_torchrun_continues_like_one_process(tmp_path):
-    train(tmp_path / "two.pt", 1)
+def on_two_nodes(folder, *options):
+    """Runs torchrun in `folder/0` and in `folder/1`, which stand for disks that are not shared."""
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
-    launch = (
-        f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
-    )
-    example = ["-m", "examples.recommender", "--epochs", "2", "--checkpoint", tmp_path / "two.pt"]
-    result = subprocess.run(
-        [sys.executable, *launch.split(), *example],
-        cwd=Path(recommender.__file__).parents[1],
-        env=os.environ | ON_LOOPBACK,
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
-    assert result.returncode == 0, result.stderr
-    assert result.stdout.count("epoch") == result.stdout.count("test RMSE") == 1
+    launch = f"-m torch.distributed.run --nnodes 2 --master-addr 127.0.0.1 --master-port {port}"
+    settings = {"PYTHONPATH": str(Path(recommender.__file__).parents[1]), "OMP_NUM_THREADS": "1"}
+
+    def node(rank):
+        (folder / str(rank)).mkdir(exist_ok=True)
+        example = ["--node-rank", str(rank), "-m", "examples.recommender", *options]
+        return subprocess.run(
+            [sys.executable, *launch.split(), *example],
+            cwd=folder / str(rank),
+            env=os.environ | ON_LOOPBACK | settings,
+            capture_output=True,
+            text=True,
+            timeout=300,
+        )
+
+    with ThreadPoolExecutor(2) as pool:
+        return list(pool.map(node, range(2)))
+
+
+def test_torchrun_continues_like_one_process(tmp_path):
+    train(tmp_path / "0" / "run.pt", 1)
+    first, second = on_two_nodes(tmp_path, "--epochs", "2", "--checkpoint", "run.pt")
+    assert first.returncode == second.returncode == 0, first.stderr + second.stderr
+    assert first.stdout.count("training RMSE") == first.stdout.count("test RMSE") == 1
+    assert not second.stdout
     expected = train(tmp_path / "one.pt", 2)["model"]
     torch.testing.assert_close(
-        torch.load(tmp_path / "two.pt")["model"], expected, rtol=0, atol=1e-4
+        torch.load(tmp_path / "0" / "run.pt")["model"], expected, rtol=0, atol=1e-4
     )
 
 
-def test_checkpoint_of_other_data_is_refused_and_kept(write_npz, tmp_path):
-    before = train(tmp_path / "run.pt", 1, "--data", str(write_npz(ARRAYS)))
-    with pytest.raises(SystemExit, match=r"Cannot resume.*size mismatch"):
+def test_bad_checkpoint_ends_every_rank(tmp_path):
+    (tmp_path / "0" / "run.pt").mkdir(parents=True)
+    for node in on_two_nodes(tmp_path, "--checkpoint", "run.pt"):
+        assert node.returncode and "Cannot use run.pt" in node.stderr
+
+
+def test_different_ratings_end_every_rank(tmp_path):
+    for rank in range(2):
+        (tmp_path / str(rank)).mkdir()
+        np.savez(tmp_path / str(rank) / "data.npz", **ARRAYS | {"rating": [rank, 7, 5, 4]})
+    for node in on_two_nodes(tmp_path, "--data", "data.npz"):
+        assert node.returncode and "different ratings" in node.stderr
+
+
+@pytest.mark.parametrize(
+    ("change", "epochs", "message"),
+    [
+        ({"user": [0, 1, 2, 3]}, 3, "other ratings"),
+        ({"user": [0, 2, 1, 0]}, 3, "other ratings"),
+        ({"item": [1, 0, 1, 0]}, 3, "other ratings"),
+        ({"rating": [3, 7, 5, 5]}, 3, "other ratings"),
+        ({}, 1, "has done 2 epochs, but --epochs is 1"),
+    ],
+)
+def test_checkpoint_of_another_run_is_refused_and_kept(
+    write_npz, tmp_path, change, epochs, message
+):
+    path = tmp_path / "run.pt"
+    train(path, 2, "--data", str(write_npz(ARRAYS)))
+    before = path.read_bytes()
+    with pytest.raises(SystemExit, match=message):
+        train(path, epochs, "--data", str(write_npz(ARRAYS | change)))
+    assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("text", "not a checkpoint"),
+        ("other.pt", "not a checkpoint"),
+        ("text/run.pt", "File exists"),
+        (".", "Is a directory"),
+        pytest.param("n" * 250, "too long", id="no room for the draft's name"),
+    ],
+)
+def test_unusable_checkpoint_fails_before_training(tmp_path, capsys, name, message):
+    (tmp_path / "text").write_text("junk\n")
+    torch.save({"model": {}}, tmp_path / "other.pt")
+    with pytest.raises(SystemExit, match=message):
+        train(tmp_path / name, 1)
+    assert not capsys.readouterr().out
+
+
+def test_checkpoint_of_another_model_is_refused(tmp_path, monkeypatch):
+    train(tmp_path / "run.pt", 1)
+    monkeypatch.setattr(recommender, "FACTORS", 8)
+    with pytest.raises(SystemExit, match=r"(?s)another model.*size mismatch"):
         train(tmp_path / "run.pt", 2)
-    assert_identical(torch.load(tmp_path / "run.pt")["model"], before["model"])
+
+
+def test_large_ids_cost_one_row_each(write_npz, tmp_path):
+    large = {"user": [0, 2_000_000_000, 2**62, 0], "item": [2**40, 2**40, 7, 7]}
+    models = [
+        train(tmp_path / name, 1, "--data", str(write_npz(arrays)))["model"]
+        for name, arrays in (("large.pt", ARRAYS | large), ("small.pt", ARRAYS))
+    ]
+    assert_identical(*models)
+
+
+def test_damage_to_any_byte_is_harmless_or_named(tmp_path):
+    path = tmp_path / "data.npz"
+    np.savez_compressed(path, **ARRAYS)
+    whole, expected = path.read_bytes(), recommender.load_ratings(path).checksum()
+    for i, byte in enumerate(whole):
+        path.write_bytes(whole[:i] + bytes([byte ^ 0xFF]) + whole[i + 1 :])
+        try:
+            assert load_or_exit(recommender.load_ratings, path).checksum() == expected
+        except SystemExit as error:
+            assert "damaged" in str(error) or "no array" in str(error)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,9 @@ import importlib
 import re
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -17,31 +19,44 @@ import torch
 from benchmarks.check import check
 from benchmarks.families import FAMILIES
 from benchmarks.job import Job, Setup
-from benchmarks.report import job_line, summary_lines
+from benchmarks.report import job_line, regex, summary_lines
 from benchmarks.results import Run
 from benchmarks.timing import copy_rate, measure
 
 
-def _arguments() -> argparse.Namespace:
+def _arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("device", choices=["cpu", "cuda"])
     add("families", nargs="*", metavar="FAMILY", help=f"any of {', '.join(FAMILIES)}; default: all")
-    add("--only", type=re.compile, default="", metavar="REGEX", help="run the jobs so named")
-    add("--data", type=Path, metavar="FOLDER", help="real CSR matrices, as SciPy's .npz files")
+    add("--only", type=regex, default="", metavar="REGEX", help="run the jobs so named")
+    add("--data", type=Path, metavar="FOLDER", help="real matrices, as SciPy's .npz files")
     add("--json", type=Path, metavar="FILE", help="for benchmarks.report and benchmarks.chart")
     add("--chart", type=Path, metavar="FILE.svg", help="draw the speed-up of each group")
     add("--check", action="store_true", help="compare the routes' results instead of their times")
-    args = parser.parse_intermixed_args()
+    args = parser.parse_intermixed_args(arguments)
     if unknown := [name for name in args.families if name not in FAMILIES]:
         parser.error(f"unknown family {unknown[0]!r}, expected one of {', '.join(FAMILIES)}")
     for folder in (args.data, *(path.parent for path in (args.json, args.chart) if path)):
         if folder and not folder.is_dir():
             parser.error(f"{folder} is not a folder")
+    for path in (args.json, args.chart):
+        if path and path.is_dir():
+            parser.error(f"{path} is a folder, expected a file")
     if args.check and (args.json or args.chart):
         parser.error("--check times nothing, so it cannot fill --json or --chart")
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch sees no CUDA device")
+    if args.chart and args.chart.suffix not in (".svg", ".png"):
+        parser.error(f"--chart is {args.chart}, expected an .svg or .png file")
+    if args.chart and not find_spec("matplotlib"):
+        parser.error("--chart needs matplotlib, which is not installed")
+    if "graphs" in (args.families or FAMILIES) and not find_spec("torch_geometric"):
+        reason = "it needs torch_geometric, which is not installed"
+        if args.families:
+            parser.error(f"cannot run the family graphs: {reason}")
+        print(f"Skipping the family graphs: {reason}")
+        args.families = [name for name in FAMILIES if name != "graphs"]
     return args
 
 
@@ -87,14 +102,16 @@ def _time_all(jobs: Iterable[Job], setup: Setup, json: Path | None) -> Run:
     return run
 
 
-def main() -> None:
-    args = _arguments()
+def main(arguments: Sequence[str] | None = None) -> None:
+    args = _arguments(arguments)
     warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")
     setup = Setup(args.device, args.data)
-    jobs = _jobs(setup, args.families or FAMILIES, args.only)
+    jobs = partial(_jobs, setup, args.families or FAMILIES, args.only)
     if args.check:
-        return _check_all(jobs)
-    run = _time_all(jobs, setup, args.json)
+        return _check_all(jobs())
+    if args.chart and not any(job.peers for job in jobs()):
+        sys.exit("--chart would be empty: none of these jobs has a peer")
+    run = _time_all(jobs(), setup, args.json)
     if args.chart:
         from benchmarks.chart import draw  # Only a chart needs matplotlib.
 

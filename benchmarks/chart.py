@@ -18,7 +18,7 @@ STYLE = {"svg.fonttype": "none", "svg.hashsalt": "paddle_ops", "font.size": 9}
 def draw(runs: Sequence[Run], path: Path) -> None:
     groups = list(dict.fromkeys(group for run in runs for group in run.summaries()))
     if not groups:
-        raise ValueError("there is nothing to draw: no job in these runs has a peer")
+        raise SystemExit("there is nothing to draw: no job in these runs has a peer")
     height = 1.2 + len(groups) * (0.08 + 0.14 * len(runs))
     figure = Figure((7.5, height), layout="constrained")
     axes = figure.subplots()

@@ -48,6 +48,13 @@ class Job:
         return {OURS: self.ours, **self.peers, **self.baselines}
 
 
+def compiled(route: Route) -> Route:
+    """`torch.compile` for one job's shapes, and an error rather than a fall back to eager."""
+    # Jobs share their functions' code, for which Dynamo keeps only a few compilations.
+    torch.compiler.reset()
+    return torch.compile(route, fullgraph=True, dynamic=False)
+
+
 def with_backward(forward: Route, inputs: Sequence[Tensor], grad: Tensor) -> Route:
     """A route that returns the result of `forward`, then the gradients of `inputs`."""
 

@@ -1,10 +1,12 @@
 """Generated and real sparse patterns."""
 
 from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
 
 import numpy as np
 import torch
-from scipy.sparse import csr_matrix
+from scipy.sparse import csr_matrix, load_npz
 from torch import Tensor
 
 from benchmarks.job import Setup
@@ -29,14 +31,30 @@ def generated(setup: Setup) -> Iterator[tuple[str, csr_matrix]]:
     yield "pruned-90%", pruned(setup, 0.9)
 
 
-def real(setup: Setup) -> Iterator[tuple[str, csr_matrix]]:
+def _read(path: Path) -> csr_matrix:
+    with np.lib.npyio.NpzFile(path) as file:
+        if "format" not in file and "indptr" in file:  # A bare pattern, as the examples take.
+            parts = np.ones(len(file["indices"])), file["indices"], file["indptr"]
+            matrix = csr_matrix(parts, tuple(file["shape"]))
+        else:
+            matrix = load_npz(path)
+    if hasattr(matrix, "check_format"):  # SciPy's conversions trust the indices.
+        matrix.check_format()
+    pattern = csr_matrix(matrix)
+    if pattern.nnz < FEWEST_ENTRIES:
+        raise ValueError(f"it has {pattern.nnz:,} entries, expected at least {FEWEST_ENTRIES:,}")
+    return pattern
+
+
+@cache  # So that a run names each skipped file once.
+def real(setup: Setup) -> list[tuple[str, csr_matrix]]:
+    patterns = []
     for path in sorted(setup.data.rglob("*.npz")) if setup.data else ():
-        with np.load(path) as file:
-            if {"indptr", "indices", "shape"} <= set(file):
-                indices = file["indices"]
-                if len(indices) > FEWEST_ENTRIES:
-                    parts = np.ones(len(indices)), indices, file["indptr"]
-                    yield path.stem, csr_matrix(parts, tuple(file["shape"]))
+        try:
+            patterns.append((path.stem, _read(path)))
+        except Exception as error:  # Damage raises errors of many types.
+            print(f"Skipping {path.name}: {error}")
+    return patterns
 
 
 def a_few(setup: Setup) -> Iterator[tuple[str, csr_matrix]]:

@@ -67,10 +67,17 @@ def job_table(run: Run) -> str:
     return _table(["Job", "Ours", "Best stock route", "Speed-up", "Notes"], map(row, run.results))
 
 
+def regex(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except re.error as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is no regular expression: {error}") from error
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.report", description=__doc__)
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN.json")
-    parser.add_argument("--only", type=re.compile, default="", metavar="REGEX", help="job names")
+    parser.add_argument("--only", type=regex, default="", metavar="REGEX", help="job names")
     parser.add_argument("--markdown", action="store_true")
     args = parser.parse_args()
     for saved in map(Run.load, args.runs):

@@ -44,6 +44,9 @@ class Batch:
         rows = padded.flatten(0, 1)
         return rows if self.is_equal else rows.index_select(0, self.padded_row)
 
+    def bag(self, x: Tensor, mode: str) -> Tensor:
+        return F.embedding_bag(self.row, x, self.offsets, mode=mode, include_last_offset=True)
+
     def window_index(self, length: int) -> Tensor:
         """The rows of `cat([x, padding])` that each row's centred window reads."""
         half = length // 2

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import paddle_ops
-from benchmarks.job import Job, Setup, dtype_name, each_with_backward, with_backward
+from benchmarks.job import Job, Setup, compiled, dtype_name, each_with_backward, with_backward
 from benchmarks.sequences import sentences
 
 WIDTH, LENGTH = 128, 5
@@ -28,7 +28,7 @@ def _jobs(setup: Setup, dtype: torch.dtype) -> Iterator[Job]:
             x, batch.offsets, context_length=LENGTH, padding_weight=padding
         )
 
-    peers = {"gather": gather, "compiled": torch.compile(gather)}
+    peers = {"gather": gather, "compiled": compiled(gather)}
     traffic = x.nbytes + grad.nbytes
     yield Job("context fwd", dtype_name(dtype), ours, peers, traffic=traffic)
     yield Job(

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import paddle_ops
-from benchmarks.job import Job, Setup, dtype_name, each_with_backward, with_backward
+from benchmarks.job import Job, Setup, compiled, dtype_name, each_with_backward, with_backward
 from benchmarks.sequences import channels_last, sentences
 
 WIDTH, LENGTH = 256, 5
@@ -36,7 +36,7 @@ def jobs(setup: Setup) -> Iterator[Job]:
     def as_weight(kernel: Tensor) -> Tensor:
         return kernel.flatten(2).permute(2, 1, 0).flatten(0, 1)
 
-    gathers = {"gather+mm": gather, "compiled": torch.compile(gather)}
+    gathers = {"gather+mm": gather, "compiled": compiled(gather)}
     peers = {
         "gapped conv": with_backward(gapped, [x, filters], grad),
         **each_with_backward(gathers, [x, weight], grad),

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import paddle_ops
-from benchmarks.job import Job, Setup, dtype_name
+from benchmarks.job import Job, Setup, compiled, dtype_name
 from benchmarks.sequences import LONGEST_SENTENCE, sentences
 
 WIDTH = 768
@@ -27,7 +27,7 @@ def _job(setup: Setup, dtype: torch.dtype) -> Job:
         "position encoding",
         dtype_name(dtype),
         lambda: paddle_ops.add_position_encoding(x, batch.offsets, alpha=2.0),
-        {"table": lookup, "compiled": torch.compile(lookup)},
+        {"table": lookup, "compiled": compiled(lookup)},
         traffic=2 * x.nbytes,
     )
 

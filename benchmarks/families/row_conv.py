@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import paddle_ops
-from benchmarks.job import Job, Setup, each_with_backward, with_backward
+from benchmarks.job import Job, Setup, compiled, each_with_backward, with_backward
 from benchmarks.sequences import Batch, channels_last, mixes
 
 WIDTH, LENGTH = 256, 5
@@ -39,7 +39,9 @@ def _job(setup: Setup, mix: str, batch: Batch) -> Job:
         mix,
         with_backward(lambda: paddle_ops.row_conv(x, batch.offsets, weight), [x, weight], grad),
         each_with_backward(convolutions, [x, filters], grad)
-        | {"shifted": with_backward(shifted, [x, weight], grad)},
+        | each_with_backward(
+            {"shifted": shifted, "compiled": compiled(shifted)}, [x, weight], grad
+        ),
         traffic=5 * x.nbytes,
         readers=dict.fromkeys(convolutions, lambda r: (*r[:2], r[2].flatten(1).T)),
     )

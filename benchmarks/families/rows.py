@@ -6,9 +6,11 @@ from functools import partial
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import paddle_ops
+from benchmarks import stock_rows
 from benchmarks.job import Job, Route, Setup
 
 WIDTH = 64
@@ -39,9 +41,7 @@ def _gradient_jobs(setup: Setup, name: str, ids: Tensor, height: int) -> Iterato
     values = setup.randn(len(ids), WIDTH)
     read, touched = ids.nbytes + values.nbytes, len(ids.unique()) * values[0].nbytes
 
-    def by_hand() -> Tensor:
-        distinct, inverse = ids.unique(return_inverse=True)
-        return values.new_zeros(len(distinct), WIDTH).index_add_(0, inverse, values)
+    merges = {way: partial(merge, ids, values) for way, merge in stock_rows.MERGES.items()}
 
     def coalesce() -> Tensor:
         return torch.sparse_coo_tensor(ids[None], values, (height, WIDTH)).coalesce()
@@ -50,15 +50,22 @@ def _gradient_jobs(setup: Setup, name: str, ids: Tensor, height: int) -> Iterato
         "merge",
         name,
         lambda: paddle_ops.SelectedRows(ids, values, height).merge(),
-        {"coalesce": coalesce, "unique+index_add": by_hand},
+        {"coalesce": coalesce, **merges},
         traffic=read + touched,
+        readers=dict.fromkeys(merges, lambda merged: merged[1]),
     )
     start = _table(setup, height)
+
+    def by_hand(merge: Route) -> Route:
+        update = stock_rows.lazy_adam(start.clone())
+        return lambda: update(*merge())
+
     yield Job(
         "adam step",
         name,
         _stepper(paddle_ops.optim.Adam, start.clone(), ids, values),
-        {"SparseAdam": _stepper(SPARSE_ADAM, start, ids, values)},
+        {"SparseAdam": _stepper(SPARSE_ADAM, start.clone(), ids, values)}
+        | {f"by hand ({way})": by_hand(merge) for way, merge in merges.items()},
         traffic=read + 6 * touched,
     )
 
@@ -80,11 +87,23 @@ def _bag_job(setup: Setup, ids: Tensor, height: int, mode: str) -> Job:
 
         return step
 
+    def by_hand(merge: stock_rows.Merge) -> Route:
+        table = start.clone()
+        update = stock_rows.lazy_adagrad(table)
+
+        def step() -> tuple[Tensor, Tensor]:
+            out = F.embedding_bag(bags, table, mode=mode)
+            shares = grad / BAG_SIZE if mode == "mean" else grad
+            return out, update(*merge(bags.flatten(), shares))
+
+        return step
+
     return Job(
         "EmbeddingBag step",
         mode,
         stepper(paddle_ops.nn.EmbeddingBag, paddle_ops.optim.Adagrad),
-        {"stock": stepper(torch.nn.EmbeddingBag, torch.optim.Adagrad)},
+        {"torch.nn": stepper(torch.nn.EmbeddingBag, torch.optim.Adagrad)}
+        | {f"by hand ({way})": by_hand(merge) for way, merge in stock_rows.MERGES.items()},
         measures_memory=True,
     )
 

@@ -1,12 +1,13 @@
 """Softmax over each sequence, forward and backward, at several mixes of lengths."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
 
 import paddle_ops
-from benchmarks.job import Job, Setup, each_with_backward, with_backward
+from benchmarks.job import Job, Setup, compiled, each_with_backward, with_backward
 from benchmarks.sequences import Batch, mixes
 
 
@@ -19,10 +20,13 @@ def _job(setup: Setup, mix: str, batch: Batch, width: int) -> Job:
     def spread(rows: Tensor) -> Tensor:
         return rows.index_select(0, batch.sequence)
 
-    def totals(rows: Tensor) -> Tensor:
+    def added(rows: Tensor) -> Tensor:
         return spread(rows.new_zeros(pooled).index_add_(0, batch.sequence, rows))
 
-    def scattered() -> Tensor:
+    def bagged(rows: Tensor) -> Tensor:
+        return spread(batch.bag(rows.view(-1, width), "sum").view(pooled))
+
+    def scattered(totals: Callable[[Tensor], Tensor] = added) -> Tensor:
         peaks = x.new_full(pooled, -torch.inf).scatter_reduce_(0, index, x.detach(), "amax")
         powers = (x - spread(peaks)).exp_()
         return powers / totals(powers)
@@ -35,19 +39,21 @@ def _job(setup: Setup, mix: str, batch: Batch, width: int) -> Job:
         return powers / reduce(powers, "sum")
 
     @torch.no_grad()
-    def by_hand() -> tuple[Tensor, Tensor]:
-        out = scattered()
+    def by_hand(totals: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+        out = scattered(totals)
         product = grad * out
         return out, product.addcmul_(out, totals(product), value=-1)
 
     peers = {"scatter": scattered, "segment_reduce": segmented}
     if batch.can_pad:
         peers["padded"] = lambda: batch.unpad(batch.pad(x, -torch.inf).softmax(1))
+    by_hands = {"by hand": partial(by_hand, added), "by hand (bag)": partial(by_hand, bagged)}
+    by_hands["compiled by hand"] = compiled(by_hands["by hand (bag)"])
     return Job(
         "softmax fwd+bwd",
         f"{mix} n={width}",
         with_backward(lambda: paddle_ops.sequence_softmax(x, batch.offsets), [x], grad),
-        each_with_backward(peers, [x], grad) | {"by hand": by_hand},
+        each_with_backward(peers, [x], grad) | by_hands,
         traffic=5 * x.nbytes,
     )
 

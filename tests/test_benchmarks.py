@@ -1,0 +1,146 @@
+import sys
+from importlib import import_module
+
+import numpy as np
+import pytest
+import scipy.sparse
+import torch
+
+from benchmarks import __main__ as command
+from benchmarks import matrices, report
+from benchmarks.check import check
+from benchmarks.families import rows
+from benchmarks.job import Job, Setup, compiled
+from benchmarks.results import Run
+
+pytestmark = pytest.mark.wiring
+
+
+class Small(Setup):
+    def size(self, cpu, cuda):
+        return cpu // 256
+
+
+def assert_every_route_agrees(job):
+    agrees, line = check(job)
+    assert agrees and "refuses" not in line, line
+
+
+@pytest.fixture
+def without_inductor(monkeypatch):
+    """Compiled routes are still traced as one graph, but no C++ is built."""
+    compile = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda f, **kw: compile(f, backend="eager", **kw))
+
+
+@pytest.mark.parametrize(
+    ("family", "group"), [("row_conv", "row_conv"), ("softmax", "softmax"), ("pooling", "max")]
+)
+def test_compiled_peers_agree(without_inductor, family, group):
+    for job in import_module(f"benchmarks.families.{family}").jobs(Small("cpu")):
+        assert any("compiled" in name for name in job.peers) or not job.group.startswith(group)
+        assert_every_route_agrees(job)
+
+
+def test_each_job_is_compiled_for_its_own_shapes(monkeypatch):
+    shapes, compile = [], torch.compile
+
+    def backend(graph, inputs):
+        shapes.append([x.shape for x in inputs])
+        return graph
+
+    monkeypatch.setattr(torch, "compile", lambda f, **kw: compile(f, backend=backend, **kw))
+    sizes = range(2, 4 + torch._dynamo.config.recompile_limit)
+    for size in sizes:
+        compiled(lambda x: x + 1)(torch.ones(size))
+    assert shapes == [[(size,)] for size in sizes]
+
+
+def test_steps_by_hand_agree_and_keep_their_state(monkeypatch):
+    monkeypatch.setattr(rows, "BAGS", 16)
+    for job in rows.jobs(Small("cpu")):
+        if job.group.endswith("step"):
+            assert {name.startswith("by hand") for name in job.peers} == {True, False}
+        assert_every_route_agrees(job)
+        job.peers.pop("SparseAdam", None)  # Only its first step equals Adam's.
+        assert_every_route_agrees(job)
+
+
+@pytest.fixture
+def pattern(monkeypatch):
+    monkeypatch.setattr(matrices, "FEWEST_ENTRIES", 10)
+    return scipy.sparse.csr_matrix(np.random.default_rng(0).random((6, 8)) < 0.5, dtype=float)
+
+
+@pytest.mark.parametrize("layout", ["csr", "csc", "coo", "bsr", "dia", None])
+def test_matrix_is_read_in_its_own_format(tmp_path, pattern, layout):
+    if layout:
+        scipy.sparse.save_npz(tmp_path / "m.npz", pattern.asformat(layout))
+    else:
+        np.savez(tmp_path / "m.npz", indptr=pattern.indptr, indices=pattern.indices, shape=(6, 8))
+    ((name, read),) = matrices.real(Setup("cpu", tmp_path))
+    assert (name, read.format) == ("m", "csr")
+    assert np.array_equal(read.toarray(), pattern.toarray())
+
+
+def test_each_skipped_file_is_named_once(tmp_path, pattern, capsys):
+    scipy.sparse.save_npz(tmp_path / "small.npz", pattern[:1])
+    pattern.indices[0] = 1 << 30
+    scipy.sparse.save_npz(tmp_path / "out_of_range.npz", pattern.T)
+    np.savez(tmp_path / "no_matrix.npz", user=[1])
+    (tmp_path / "empty.npz").touch()
+    for _ in range(2):
+        assert not matrices.real(Setup("cpu", tmp_path))
+    notes = capsys.readouterr().out
+    assert all(notes.count(f"Skipping {path.name}") == 1 for path in tmp_path.iterdir())
+
+
+@pytest.fixture
+def without_extras(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    for name in ("matplotlib", "torch_geometric"):
+        monkeypatch.setitem(sys.modules, name, None)
+
+
+def test_run_without_torch_geometric_reports_the_rest(
+    without_extras, monkeypatch, tmp_path, capsys
+):
+    job = Job("tiny", "job", torch.get_num_threads, {"one": list, "other": dict})
+    monkeypatch.setattr(rows, "jobs", lambda setup: [job])
+    monkeypatch.setattr(command, "FAMILIES", ("graphs", "rows"))
+    monkeypatch.setattr(command, "copy_rate", lambda setup: 1e6)
+    command.main(["cpu", "--json", "run.json"])
+    out = capsys.readouterr().out
+    assert "Skipping the family graphs" in out and "geometric mean" in out
+    assert set(Run.load(tmp_path / "run.json").results[0].peers) == {"one", "other"}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("overhead graphs", "needs torch_geometric"),
+        ("overhead --chart c.svg", "needs matplotlib"),
+        ("overhead --chart c.txt", "expected an .svg"),
+        ("overhead --json .", "is a folder"),
+        ("overhead --only (", "no regular expression"),
+    ],
+)
+def test_bad_option_fails_before_timing(without_extras, capsys, options, message):
+    with pytest.raises(SystemExit):
+        command.main(["cpu", *options.split()])
+    out, err = capsys.readouterr()
+    assert not out and message in err
+
+
+def test_empty_chart_fails_before_timing(monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(command, "find_spec", lambda name: True)
+    with pytest.raises(SystemExit, match="none of these jobs has a peer"):
+        command.main(["cpu", "overhead", "--chart", str(tmp_path / "c.svg")])
+    assert not capsys.readouterr().out
+
+
+def test_report_refuses_a_bad_pattern(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["report", "run.json", "--only", "("])
+    with pytest.raises(SystemExit):
+        report.main()
+    assert "no regular expression" in capsys.readouterr().err

@@ -46,6 +46,9 @@ struct Team {
   KERNEL_INLINE int entry_lane() const { return lane() >> shape.column_bits; }
   KERNEL_INLINE int entry_lanes() const { return 1 << shape.entry_bits; }
   KERNEL_INLINE bool leads() const { return lane() == 0; }
+  KERNEL_INLINE unsigned members() const {
+    return ~0u >> (kWarp - shape.lanes()) << (threadIdx.x % kWarp - lane());
+  }
 
   // Calls f(i) for this team's share of [0, count).
   template <class F>
@@ -75,11 +78,26 @@ struct Team {
     }
   }
 
-  // The sum of `value` over the team, in every lane.
-  KERNEL_INLINE Acc<T> total(Acc<T> value) const {
-    const unsigned mask = ~0u >> (kWarp - shape.lanes()) << (threadIdx.x % kWarp - lane());
-    for (int step = 1; step < shape.lanes(); step *= 2) value += __shfl_xor_sync(mask, value, step);
+  // The sum of `value` over the team, in every lane. Several sums share each round's wait.
+  template <int kSums>
+  KERNEL_INLINE Vec<Acc<T>, kSums> total(Vec<Acc<T>, kSums> value) const {
+    for (int step = 1; step < shape.lanes(); step *= 2) {
+      value = map([&](Acc<T> x) { return x + __shfl_xor_sync(members(), x, step); }, value);
+    }
     return value;
+  }
+  KERNEL_INLINE Acc<T> total(Acc<T> value) const { return total(splat<1>(value)).part[0]; }
+
+  // first_where for the whole team. Each lane probes one point, so eight need a third of the steps.
+  template <class Predicate>
+  KERNEL_INLINE uint32_t search(uint32_t low, uint32_t high, Predicate reached) const {
+    while (low < high) {
+      const uint32_t step = ((high - low) >> greater(shape.bits(), 1)) + 1;
+      const uint32_t probe = low + (lane() + 1) * step - 1;
+      low += step * __popc(__ballot_sync(members(), probe < high && !reached(probe)) & members());
+      high = lesser(high, low + step - 1);
+    }
+    return low;
   }
 
   // Calls f(exchange) once per round of a butterfly among the lanes that share this column;

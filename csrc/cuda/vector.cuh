@@ -84,6 +84,12 @@ KERNEL_INLINE Vec<To, N> bits_as(const Vec<From, N>& value) {
   return result;
 }
 
+// Unlike a branch, this leaves the loads behind both values where they are.
+template <class A, int N>
+KERNEL_INLINE Vec<A, N> select(bool condition, const Vec<A, N>& yes, const Vec<A, N>& no) {
+  return map([&](A x, A y) { return condition ? x : y; }, yes, no);
+}
+
 // 0, 1, 2, ...
 template <class A, int N>
 KERNEL_INLINE Vec<A, N> lane_numbers() {

@@ -26,6 +26,26 @@ struct Span : Team<T, N> {
     each([&](const Place<T, N>& at) { at.write(out, f(at)); });
   }
 
+  // Merges part(slot) for all of the segment's later chunks into `total`. Lanes take slots in turn.
+  // Brought to one `largest`, their sums need only be added, which leaves all with the same bits.
+  template <class Summary, class Part, class Merge>
+  KERNEL_INLINE Summary merge_later(Summary total, const Segment& whole, Part part,
+                                    Merge merge) const {
+    constexpr int kInFlight = sizeof(Summary) <= 8 ? 4 : 1;  // Packs have no registers to spare.
+    const int64_t step = this->entry_lanes(), begin = whole.begin / kChunk + 1;
+    const int64_t end = begin + (whole.length() - 1) / kChunk;
+    total.sum = select(this->entry_lane() == 0, total.sum, {});
+    for (int64_t first = begin + this->entry_lane(); first < end; first += kInFlight * step) {
+      Summary parts[kInFlight];
+      UNROLL for (int i = 0; i < kInFlight; ++i) parts[i] = part(lesser(first + i * step, end - 1));
+      UNROLL for (int i = 0; i < kInFlight; ++i) {
+        total = merge(total, {select(first + i * step < end, parts[i].sum, {}), parts[i].largest});
+      }
+    }
+    total = merge(total, {{}, this->across_entries(total.largest, Larger{})});
+    return {this->across_entries(total.sum, Plus{}), total.largest};
+  }
+
   KERNEL_INLINE V restore(const Acc<T>* row) const { return load<N>(row + column); }
   KERNEL_INLINE void save(Acc<T>* row, const V& value) const {
     if (this->entry_lane() == 0) store(row + column, value);

@@ -115,12 +115,29 @@ struct SoftmaxPhase {
       auto total = direction.summarize(span);
       if (span.chunk.length() < kChunk) return direction.write(span, total);
       const Segment whole = segments[span.chunk.index];
-      whole.for_later_slots(
-          [&](int64_t slot) { total = direction.merge(total, parts.restore(span, slot)); });
-      whole.for_later_slots([&](int64_t slot) { totals.save(span, slot, total); });
+      if (whole.length() > kChunk) {
+        total = with_later_chunks(span, whole, total);
+        totals.save(span, total_slot(whole), total);
+      }
       direction.write(span, total);
     } else {
-      direction.write(span, totals.restore(span, own_slot));
+      direction.write(span, totals.restore(span, total_slot(segments[span.chunk.index])));
+    }
+  }
+
+  static KERNEL_INLINE int64_t total_slot(const Segment& whole) { return whole.begin / kChunk + 1; }
+
+  template <class Span, class V>
+  KERNEL_INLINE Summary<V> with_later_chunks(const Span& span, const Segment& whole,
+                                             Summary<V> total) const {
+    if constexpr (kOnGpu) {
+      return span.merge_later(
+          total, whole, [&](int64_t slot) { return parts.restore(span, slot); },
+          [&](const Summary<V>& a, const Summary<V>& b) { return direction.merge(a, b); });
+    } else {
+      whole.for_later_slots(
+          [&](int64_t slot) { total = direction.merge(total, parts.restore(span, slot)); });
+      return total;
     }
   }
 };

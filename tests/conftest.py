@@ -22,6 +22,34 @@ os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
 # Fills every new tensor with NaN, so that an element which no kernel writes shows.
 torch.use_deterministic_algorithms(True, warn_only=True)
+# The tests of convolutions expect cuBLAS, too, to round only once.
+torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--no-fill", action="store_true", help="leave new tensors unwritten, as initcheck needs"
+    )
+
+
+def pytest_configure(config):
+    torch.utils.deterministic.fill_uninitialized_memory = not config.getoption("--no-fill")
+
+
+class TextExampleTests(pytest.Module):
+    """A machine without a network may lack what these examples import."""
+
+    def collect(self):
+        for package in ("conllu", "tqdm"):
+            pytest.importorskip(package)
+        return super().collect()
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    if module_path.name in ("test_corpus.py", "test_text_models.py"):
+        return TextExampleTests.from_parent(parent, path=module_path)
+    return None
 
 
 @pytest.fixture(params=DEVICES)

@@ -3,16 +3,18 @@
 import subprocess
 import sys
 import warnings
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
+from paddle_ops import SelectedRows
 from tests.contract.case import Case, assert_identical
 from tests.contract.sample import LARGE
 from tests.contract.table import BY_NAME, each_row
+from tests.optim.cases import SETTINGS, ours, parameter, set_rows
 
 pytestmark = [
     pytest.mark.wiring,
@@ -115,6 +117,52 @@ def test_no_host_sync(row):
     assert_identical(results, expected)
 
 
+def waits_for_the_gpu(prepare):
+    """Whether the call that `prepare` returns outlasts earlier work on its stream.
+
+    Unlike `no_sync`, this also sees the waits of our own library.
+    """
+    prepare()()  # Loading a kernel and growing the allocator's pool can both wait.
+    for cycles in (100_000_000, 2_000_000_000):  # A busy host may need the longer delay.
+        call = prepare()
+        torch.cuda.synchronize()
+        torch.cuda._sleep(cycles)
+        # Not the stream itself, which is busy again if the call launches anything after a wait.
+        delay = torch.cuda.current_stream().record_event()
+        call()
+        if not delay.query():
+            return False
+    return True
+
+
+@each_row()
+def test_only_the_declared_calls_wait(row):
+    def prepare():
+        case, gradient, _ = warmed_up(row)
+        return lambda: case.results(gradient=gradient)
+
+    assert waits_for_the_gpu(prepare) == row.waits
+
+
+@pytest.mark.parametrize("lazy", [True, False])
+@pytest.mark.parametrize(
+    ("setting", "dtype", "options"),
+    [
+        *((setting, torch.float32, {}) for setting in SETTINGS),
+        ("adagrad", torch.float32, {"rowwise": True}),
+        ("adam", torch.bfloat16, {"stochastic_rounding": True}),
+    ],
+)
+def test_optimizer_steps_do_not_wait(setting, dtype, options, lazy):
+    def prepare():
+        table = parameter(50, 8, dtype=dtype, device="cuda")
+        optimizer = ours(setting, [table], lazy=lazy, **options)
+        set_rows(table, [7, 0, 49, *[3] * 300])
+        return lambda: (optimizer.step(), optimizer.step())  # The first also creates the state.
+
+    assert not waits_for_the_gpu(prepare)
+
+
 @each_row(lambda row: row.takes("offsets", "lengths") and not row.name.startswith("SparseMatrix"))
 def test_offsets_may_stay_on_the_cpu(row):
     case, gradient, expected = warmed_up(row)
@@ -152,13 +200,18 @@ def test_bad_indices_raise_where_the_host_waits(row_name, name, error):
     torch.cuda.synchronize()  # The device is still usable.
 
 
-def fails_in_a_new_process(statement):
-    """Returns what it printed. A failed assertion or capture can leave CUDA unusable."""
+def in_a_new_process(statement):
+    """A failed assertion or capture can leave CUDA unusable."""
     script = f"from {__name__} import *\n{statement}\ntorch.cuda.synchronize()"
     root = Path(__file__).parents[2]
-    done = subprocess.run(
+    return subprocess.run(
         [sys.executable, "-c", script], cwd=root, capture_output=True, text=True, timeout=300
     )
+
+
+def fails_in_a_new_process(statement):
+    """Returns what it printed."""
+    done = in_a_new_process(statement)
     assert done.returncode != 0
     return done.stdout + done.stderr
 
@@ -187,6 +240,25 @@ def capture(row_name):
 def test_capture_refuses_what_waits(row):
     output = fails_in_a_new_process(f"capture({row.name!r})")
     assert "when stream is capturing" in output or "during CUDA graph capture" in output
+
+
+def merge_after_a_refused_capture():
+    rows = SelectedRows(torch.tensor([2, 0, 2]).cuda(), torch.ones(3, 1).cuda(), 3)
+    rows.merge()
+    # Ending the spoilt capture raises too.
+    with (
+        suppress(RuntimeError),
+        torch.cuda.graph(torch.cuda.CUDAGraph()),
+        pytest.raises(RuntimeError) as refusal,
+    ):
+        rows.merge()
+    assert "paddle_ops: CUDA error" in str(refusal.value)
+    assert rows.merge().values.tolist() == [[1], [2]]
+
+
+def test_a_cuda_error_is_not_reported_again_by_the_next_call():
+    done = in_a_new_process("merge_after_a_refused_capture()")
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,14 @@
 
 namespace paddle_ops {
 
+// Within each 16 bytes, the lanes take the pairs of a first vector and then those of a second.
+template <class A, int N>
+constexpr int first_of_pair(int lane) {
+  constexpr int kBlock = kBlockLanes<A, N>;
+  const int within = lane % kBlock * 2;
+  return lane / kBlock * kBlock + within / kBlock * N + within % kBlock;
+}
+
 // Adds neighbouring lanes until each 16 bytes hold one lane for each of the vectors. Shuffles
 // within 16 bytes are the cheap ones.
 template <int kCount, class A, int N>
@@ -18,14 +26,9 @@ KERNEL_INLINE Vec<A, N> add_neighbours(const Vec<A, N>* vectors) {
   } else {
     const auto a = add_neighbours<kCount / 2>(vectors).part[0];
     const auto b = add_neighbours<kCount / 2>(vectors + kCount / 2).part[0];
-    constexpr auto even = [](int lane) {
-      constexpr int kBlock = kBlockLanes<A, N>;
-      const int within = lane % kBlock * 2;
-      return lane / kBlock * kBlock + within / kBlock * N + within % kBlock;
-    };
     return [&]<int... I>(std::integer_sequence<int, I...>) {
-      return Vec<A, N>{__builtin_shufflevector(a, b, even(I)...) +
-                       __builtin_shufflevector(a, b, (even(I) + 1)...)};
+      return Vec<A, N>{__builtin_shufflevector(a, b, first_of_pair<A, N>(I)...) +
+                       __builtin_shufflevector(a, b, (first_of_pair<A, N>(I) + 1)...)};
     }(std::make_integer_sequence<int, N>());
   }
 }

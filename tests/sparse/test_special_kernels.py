@@ -66,7 +66,7 @@ def test_a_single_column_keeps_nan_in_the_rows_that_have_it(steps, form, device)
 @pytest.mark.parametrize("form", FORMATS)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_dot_products_stay_in_their_rows_at_every_width(form, dtype, device):
-    """A row's last group of entries runs on into later rows, and a tile's last registers overlap."""
+    """A row's last group of entries runs on into later rows, and a tile's registers overlap."""
     graph = staircase(10, form, device)
     for width in WIDTHS:
         a, b = operands(graph, width, dtype=dtype)

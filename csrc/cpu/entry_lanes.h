@@ -21,6 +21,7 @@ KERNEL_INLINE bool all_below(const int32_t* indices, uint32_t limit) {
   const auto is_beyond = simd::read<Register<uint32_t, N>>(indices) >= limit;
 #if defined(__AVX2__)
   if constexpr (N == 8) return !_mm256_movemask_ps(__m256(is_beyond));
+  if constexpr (N == 4) return !_mm_movemask_ps(__m128(is_beyond));
 #endif
   const auto words = simd::bits_as<std::array<uint64_t, N / 2>>(is_beyond);
   uint64_t any = 0;
@@ -36,9 +37,8 @@ struct IndexPairs {
 
   KERNEL_INLINE explicit IndexPairs(const int32_t* indices) {
     UNROLL for (int i = 0; i < N / 2; ++i) {
-      uint64_t pair = simd::read<uint64_t>(indices + 2 * i);
-      asm("" : "+r"(pair));  // The compiler would split the load again.
-      pairs[i] = pair;
+      // The compiler would split the load again.
+      pairs[i] = in_register(simd::read<uint64_t>(indices + 2 * i));
     }
   }
 

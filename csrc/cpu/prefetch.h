@@ -10,12 +10,21 @@ namespace paddle_ops {
 enum class Prefetch { kNone, kToL2 = 2, kToL1 = 3 };
 
 // The offset may come from an index that is not checked yet, so no pointer is formed from it.
-template <int kBytes, Prefetch kWhere = Prefetch::kToL1, class T>
-KERNEL_INLINE void prefetch(const T* base, int64_t offset) {
-  const uintptr_t address = uintptr_t(base) + offset * sizeof(T);
+template <class T>
+KERNEL_INLINE uintptr_t address_of(const T* base, int64_t offset) {
+  return uintptr_t(base) + offset * sizeof(T);
+}
+
+template <int kBytes, Prefetch kWhere = Prefetch::kToL1>
+KERNEL_INLINE void prefetch(uintptr_t address) {
   UNROLL for (int byte = 0; byte < kBytes; byte += 64) {
     __builtin_prefetch(reinterpret_cast<const void*>(address + byte), 0, int(kWhere));
   }
+}
+
+template <int kBytes, Prefetch kWhere = Prefetch::kToL1, class T>
+KERNEL_INLINE void prefetch(const T* base, int64_t offset) {
+  prefetch<kBytes, kWhere>(address_of(base, offset));
 }
 
 }  // namespace paddle_ops

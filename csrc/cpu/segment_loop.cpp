@@ -9,12 +9,13 @@
 namespace paddle_ops {
 namespace {
 
-constexpr int64_t kBlockBytes = 8 << 10;  // Reduced rows waiting for an epilogue stay in L1.
-constexpr int64_t kSlabBytes = 6 << 20;   // This core's share of L3.
-constexpr int64_t kSegmentCost = 4;       // Starting and storing a segment, in entries.
-constexpr int64_t kEntryCost = 8;         // Fetching an entry's index and weight, in elements.
-constexpr int64_t kFewestShares = 8;      // The segments that a thread's work must be cut into.
-constexpr int64_t kChunksInPlace = 8;     // The size of a block that needs no workspace.
+constexpr int64_t kBlockBytes = 8 << 10;     // Reduced rows waiting for an epilogue stay in L1.
+constexpr int64_t kSlabBytes = 6 << 20;      // This core's share of L3.
+constexpr int64_t kSegmentCost = 4;          // Starting and storing a segment, in entries.
+constexpr int64_t kEntryCost = 8;            // Fetching an entry's index and weight, in elements.
+constexpr int64_t kFewestShares = 8;         // The segments that a thread's work must be cut into.
+constexpr int64_t kChunksInPlace = 8;        // The size of a block that needs no workspace.
+constexpr int64_t kEntriesPerChoice = 4096;  // Choosing a prefetch costs as much as 100 entries.
 
 template <class T>
 Matrix from(const Matrix& matrix, int64_t row, int64_t column) {
@@ -30,7 +31,8 @@ class Loop {
   struct alignas(64) Workspace {
     A weights[kChunk + kLookahead], dots[kChunk], scratch[kChunk * 16 / sizeof(A)];
     int32_t rows[kChunk + kLookahead], positions[kChunk + kLookahead];
-    std::optional<Prefetch> prefetch;  // What suited the last block, whose rows are still in L1.
+    std::optional<Prefetch> prefetch;  // Chosen after a block, while its indices are in L1.
+    int64_t entries_since_choice = 0;
   };
 
  public:
@@ -157,13 +159,15 @@ class Loop {
     return {0, 0, from<A>(block.values, row, 0), from<int32_t>(block.entries, row, 0)};
   }
 
-  // A block holds short segments, or one long one. Near the end of the lists it fits a workspace.
+  // A block holds short segments, or one long one. Near the end of the lists it fits a workspace,
+  // as it does if a second tile should find its rows in the cache.
   int64_t end_of_block(int64_t first, int64_t stop) const {
     if (panels_) return stop;
     const int64_t* offsets = segments_.offsets;
     const int64_t begin = offsets[first];
     int64_t limit = begin + kChunk;
-    if (reads_in_place<T>(gather_, reduction_) && !dots_.out && !is_short_column_) {
+    if (reads_in_place<T>(gather_, reduction_) && !dots_.out && !is_short_column_ &&
+        shapes_.size() == 1) {
       limit =
           greater(limit, lesser(begin + kChunksInPlace * kChunk, segments_.entries - kLookahead));
     }
@@ -229,13 +233,13 @@ class Loop {
     const bool is_plain = std::is_same_v<T, A> && gather_.heads == 1;
     const bool dots_in_place = is_plain && dots_.out && !gather_.order && !dots_.accumulate;
     tile.rows = as_array(gather_.rows, workspace.rows, begin, count, 0);
-    tile.prefetch = workspace.prefetch ? *workspace.prefetch
-                                       : choose_prefetch<T>(gather_.source, tile.rows, count);
+    if (!workspace.prefetch)
+      workspace.prefetch = choose_prefetch<T>(gather_.source, tile.rows, count);
+    tile.prefetch = *workspace.prefetch;
     tile.scattered = is_plain && reduction_ != Reduction::kNone && gather_.weights &&
-                     gather_.order && !gather_.negated;
+                     gather_.order && !gather_.negated && shapes_.size() == 1;
     if (!tile.scattered) check_order(begin, count);
     if (found_invalid_) return;
-    tile.scattered_dots = static_cast<const T*>(dots_.out);
     tile.positions = gather_.winners || tile.scattered
                          ? as_array(gather_.order, workspace.positions, begin, count, begin)
                          : nullptr;
@@ -254,7 +258,10 @@ class Loop {
       if (!run_tiles(tile, block, first_row, head * gather_.head_width())) return;
       if (dots_.out && !dots_in_place) store_dots(workspace.dots, begin, count, head);
     }
-    workspace.prefetch = choose_prefetch<T>(gather_.source, tile.rows, count);
+    if ((workspace.entries_since_choice += count) >= kEntriesPerChoice) {
+      workspace.prefetch = choose_prefetch<T>(gather_.source, tile.rows, count);
+      workspace.entries_since_choice = 0;
+    }
   }
 
   // list[begin...], readable kLookahead entries past `count`. The identity counts from `start`.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/views.h"
+#include "cpu/entry_lanes.h"
 #include "cpu/prefetch.h"
 #include "cpu/vector.h"
 
@@ -32,11 +33,20 @@ struct Tile {
            (!with_position || uint32_t(positions[e]) < position_limit);
   }
 
+  template <int N>
+  KERNEL_INLINE bool are_valid(int64_t e, bool with_position) const {
+    if constexpr (N == 1) {
+      return is_valid(e, with_position);
+    } else {
+      return all_below<N>(rows + e, row_limit) &&
+             (!with_position || all_below<N>(positions + e, position_limit));
+    }
+  }
+
   // Scattered weights are found through `positions`. Fetching them in the kernel hides their cache
-  // misses behind those of the rows, and the same goes for the places where dots will be stored.
+  // misses behind those of the rows.
   const A* weights;
   bool scattered;
-  const T* scattered_dots;
 
   // The last register ends where the row does, even if it then overlaps the one before.
   // That serves every width without masked loads, which only AVX-512 has for all dtypes.
@@ -100,6 +110,16 @@ KERNEL_INLINE void store_columns(const Matrix& result, T* to, const Vec<A, N>& v
     const Vec<uint32_t, N / 2> pairs{even >> 16 | (odd & 0xffff0000)};
     store_result(result, reinterpret_cast<uint32_t*>(to), pairs);
   }
+}
+
+// Calls f(results, row) with the place for a segment's sums, as a pointer to T or to Acc<T>.
+template <class T, class F>
+KERNEL_INLINE void with_result_row(const Tile<T>& tile, int64_t segment, F f) {
+  const Matrix results = tile.results;
+  if constexpr (!std::is_same_v<T, Acc<T>>) {
+    if (tile.rounds) return f(results, in_register(results.row<T>(segment)));
+  }
+  f(results, in_register(results.row<Acc<T>>(segment)));
 }
 
 // The column that each lane of load_columns holds.

@@ -7,6 +7,7 @@
 #include "common/gather.h"
 #include "cpu/column.h"
 #include "cpu/dot_tile.h"
+#include "cpu/gradients_tile.h"
 #include "cpu/panels.h"
 #include "cpu/reduce_tile.h"
 
@@ -14,6 +15,8 @@ namespace paddle_ops {
 
 // What L2 can be trusted to hold. Processors without AVX-512 often have only 512 KB of it.
 inline constexpr int64_t kCachedBytes = kRegisterBytes == 64 ? 3 << 18 : 3 << 17;
+// Rows within this span need no prefetch. The smaller L2 loses some of them to passing indices.
+inline constexpr int64_t kNearBytes = kRegisterBytes == 64 ? kCachedBytes : kCachedBytes / 2;
 inline constexpr int64_t kFarBytes = 8 << 20;  // A larger source is partly in main memory.
 
 // A few of a block's rows tell how widely they are spread, and so whether L2 may hold them. Rows
@@ -35,7 +38,7 @@ Prefetch choose_prefetch(const Matrix& source, const int32_t* rows, int64_t coun
       follows |= uint32_t(rows[e]) - uint32_t(rows[e + back]) <= 1;
     followers += follows;
   }
-  const int64_t near = followers >= kSamples * 3 / 4 ? kFarBytes : kCachedBytes;
+  const int64_t near = followers >= kSamples * 3 / 4 ? kFarBytes : kNearBytes;
   return (double(most) - least) * row_bytes > near ? Prefetch::kToL1 : Prefetch::kNone;
 }
 
@@ -43,7 +46,8 @@ Prefetch choose_prefetch(const Matrix& source, const int32_t* rows, int64_t coun
 template <class T, unsigned kSteps, int kLanes, int kRegisters>
 bool run_tile(const Tile<T>& tile) {
   constexpr bool kIsCommon = kLanes >= 4 && !(kSteps & (kMax | kMasked));
-  constexpr bool kOnlyDots = !(kSteps & (kSum | kMax));
+  constexpr bool kOnlyDots = kSteps & kDot;
+  constexpr int64_t kLongMean = 24;  // Shorter segments mispredict more in four turns than in one.
   if constexpr (kOnlyDots && kIsCommon && kRegisters * kLanes * sizeof(T) > kNarrowBytes) {
     if (tile.prefetch == Prefetch::kToL2)
       return dot_tile<T, kSteps, kLanes, kRegisters, Prefetch::kToL2>(tile, std::true_type{});
@@ -52,6 +56,12 @@ bool run_tile(const Tile<T>& tile) {
     if constexpr (kOnlyDots) {
       return dot_tile<T, kSteps, kLanes, kRegisters, Prefetch::kToL1>(tile, prefetches);
     } else if constexpr (std::is_same_v<T, Acc<T>>) {
+      if constexpr (kCanShareWeightLoads<T, kSteps, kLanes, kRegisters>) {
+        if (!tile.scattered &&
+            tile.bounds[tile.segments] - tile.bounds[0] >= kLongMean * tile.segments)
+          return reduce_tile<T, kSteps, kLanes, kRegisters, true>(tile, prefetches,
+                                                                  std::false_type{});
+      }
       return with_flag<kIsCommon>(tile.scattered, [&](auto scattered) {
         return reduce_tile<T, kSteps, kLanes, kRegisters>(tile, prefetches, scattered);
       });
@@ -82,19 +92,30 @@ TileShape<T> choose_tile(int64_t width, int64_t remaining) {
     if (width < kLanes)
       return choose_tile<T, kSteps, kLanes / 2 < 4 ? 1 : kLanes / 2>(width, remaining);
   }
-  // AVX2 has to keep some of 16 on the stack, which costs less than fetching each row in two parts.
-  constexpr bool kSpills = kRegisterBytes == 32 && std::is_same_v<T, float>;
-  constexpr int kWidest = kSteps & (kMax | kMasked) ? 4 : kSpills ? 16 : 8;
-  constexpr int kMost = kLanes == kWidestLanes<T, kSteps>
-                            ? kWidest * kRegisterLanes<Acc<T>> / kLanes
-                        : kLanes == 1 ? 3
-                                      : 2;
-  static constexpr auto kKernels = []<int... I>(std::integer_sequence<int, I...>) {
-    return std::array{&run_tile<T, kSteps, kLanes, I + 1>...};
-  }(std::make_integer_sequence<int, kMost>());
-  const int64_t registers = lesser<int64_t>(ceil_div(remaining, kLanes), kMost);
-  const int64_t columns = lesser(remaining, registers * kLanes);
-  return {kKernels[registers - 1], columns, columns - kLanes, registers * kLanes - columns};
+  const auto shape = [&](auto run, int64_t columns) -> TileShape<T> {
+    return {run, columns, columns - kLanes, -columns & (kLanes - 1)};
+  };
+  if constexpr (kSteps == (kSum | kDot)) {
+    return shape(run_gradients<T, kLanes>, lesser(remaining, kGradientsColumns));
+  } else {
+    // AVX2 takes more than 8 at once where it can, rather than fetch each row in two parts. Dot
+    // products may keep some on the stack, but sums there would wait for their own stores.
+    constexpr bool kTakesMore = kRegisterBytes == 32 && std::is_same_v<T, float>;
+    constexpr int kWidest = kSteps & (kMax | kMasked) ? 4
+                            : !kTakesMore             ? 8
+                            : kSteps == kDot          ? 16
+                                                      : 14;
+    constexpr int kMost = kLanes == kWidestLanes<T, kSteps>
+                              ? kWidest * kRegisterLanes<Acc<T>> / kLanes
+                          : kLanes == 1 ? 3
+                                        : 2;
+    static constexpr auto kKernels = []<int... I>(std::integer_sequence<int, I...>) {
+      return std::array{&run_tile<T, kSteps, kLanes, I + 1>...};
+    }(std::make_integer_sequence<int, kMost>());
+    const int64_t needed = ceil_div(remaining, kLanes);
+    const int64_t registers = needed <= kMost ? needed : std::bit_floor<unsigned>(kMost);
+    return shape(kKernels[registers - 1], lesser(remaining, registers * kLanes));
+  }
 }
 
 template <class T>

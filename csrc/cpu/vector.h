@@ -222,6 +222,22 @@ KERNEL_INLINE void store_result([[maybe_unused]] const Matrix& result, T* to,
   store(to, value);
 }
 
+// Hides where a value came from, so that the compiler keeps it in a register. It would otherwise
+// repeat an address's index in every access, or a load in every use, and loads are the limit.
+template <class Address>
+KERNEL_INLINE Address in_register(Address address) {
+  asm("" : "+r"(address));
+  return address;
+}
+
+template <class A, int N>
+KERNEL_INLINE Vec<A, N> in_register(Vec<A, N> value) {
+#ifdef __SSE2__
+  UNROLL for (auto& part : value.part) asm("" : "+v"(part));
+#endif
+  return value;
+}
+
 inline void finish_stores() {
 #ifdef __AVX2__
   _mm_sfence();

@@ -219,8 +219,9 @@ def test_results_do_not_depend_on_the_thread_count(reduce, device):
     def build_and_multiply(values, x):
         return product_of(graph_of(rows, cols, (500, 500), "coo", device), reduce)(values, x)
 
-    inputs = torch.randn(40_000, device=device), torch.randn(500, 20, device=device)
-    assert_reproducible(build_and_multiply, *inputs)
+    for width in (20, 70):
+        inputs = torch.randn(40_000, device=device), torch.randn(500, width, device=device)
+        assert_reproducible(build_and_multiply, *inputs)
 
 
 @pytest.mark.parametrize("reduce", REDUCTIONS)

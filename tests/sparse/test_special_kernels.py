@@ -8,7 +8,14 @@ import torch
 from paddle_ops import SparseMatrix, matmul, nn, sampled_matmul
 from paddle_ops.sparse import kernels
 from tests import reference
-from tests.sequence.compare import LAYOUTS, WIDTHS, assert_matches, assert_reproducible, gapped_rows
+from tests.sequence.compare import (
+    LAYOUTS,
+    WIDTHS,
+    assert_matches,
+    assert_reproducible,
+    gapped_rows,
+    with_gradients,
+)
 from tests.sparse.graphs import FORMATS, graph_of, small_graph
 from tests.sparse.test_matmul import assert_multiplies, product_of, reference_of
 from tests.sparse.test_sampled import dots, operands
@@ -164,6 +171,8 @@ def test_an_index_out_of_range_is_named_wherever_it_stands(make, width, form, fi
                 matmul(matrix, b)
             with pytest.raises(IndexError, match=message):
                 sampled_matmul(a, b, matrix, trans_b=True)
+            with pytest.raises(IndexError, match=message):
+                kernels.both_gradients(values, a, b, matrix.T.pattern)
 
 
 @pytest.mark.parametrize("form", FORMATS)
@@ -171,8 +180,38 @@ def test_an_index_out_of_range_is_named_wherever_it_stands(make, width, form, fi
 def test_both_gradients_from_one_pass_at_every_width(dtype, form, device, monkeypatch):
     monkeypatch.setattr(kernels, "_FUSED_ROW_BYTES", 0)
     graph, draw = small_graph(form, device), partial(exact, dtype=dtype, device=device)
-    for width in WIDTHS:
+    for width in (*WIDTHS, 256, 257, 530):
         assert_multiplies(graph, draw(graph.nnz), draw(7, width))
+
+
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("shape", [(3,), (7,), (128,), (131,), (259,), (2, 70)], ids=str)
+def test_both_gradients_keep_infinities_in_their_own_rows(shape, dtype, form, device, monkeypatch):
+    """A column's last group of entries runs on into later columns, which must add nothing."""
+    monkeypatch.setattr(kernels, "_FUSED_ROW_BYTES", 0)
+    cols = torch.arange(10).repeat_interleave(torch.arange(10))
+    graph = graph_of(torch.arange(len(cols)), cols, (len(cols), 10), form, device)
+    ones = partial(torch.ones, dtype=dtype, device=device)
+    values, x, grad = ones(graph.nnz, *shape[:-1]), ones(10, *shape), ones(graph.nnz, *shape)
+    values[cols == 2], values[cols == 4], x[5, ..., -1] = torch.inf, torch.nan, torch.inf
+    grad[cols == 6], grad[cols == 7, ..., -2] = torch.nan, torch.inf
+    *_, by_values, by_x = with_gradients(product_of(graph), [values, x], grad)
+    cols = cols.to(device)
+    assert_rounded_once(by_values, (grad.double() * x[cols]).sum(-1).cpu())
+    terms = grad.double() * values[..., None]
+    assert_rounded_once(by_x, torch.zeros_like(x).double().index_add(0, cols, terms).cpu())
+
+
+@cpu_kernels_only
+@pytest.mark.parametrize("width", [8, 13, 24, 32])
+def test_a_row_has_the_same_bits_among_short_rows_and_among_long_ones(width):
+    """The mean length of a block's rows chooses how their weights are loaded."""
+    lengths = torch.arange(30, 70)
+    rows = torch.arange(40).repeat_interleave(lengths)
+    cols, values, x = torch.randint(50, rows.shape), torch.randn(len(rows)), torch.randn(50, width)
+    adjacent, apart = (SparseMatrix.coo(rows * n, cols, values, (40 * n, 50)) for n in (1, 9))
+    assert torch.equal(adjacent @ x, (apart @ x)[::9])
 
 
 @pytest.mark.parametrize("form", FORMATS)

@@ -5,14 +5,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.nn import Parameter
 
 from paddle_ops._autocast import to_low_precision
 from paddle_ops._checks import check_floats, check_integers, check_like, check_shape
+from paddle_ops._operator import is_plain
 from paddle_ops.nn.parameters import optional_parameter, weight_and_bias
 from paddle_ops.nn.sequence import check_width
 from paddle_ops.segments.checked import jagged_parts
-from paddle_ops.segments.convert import compress, coordinates
+from paddle_ops.segments.convert import compress, coordinates, version_of
 from paddle_ops.segments.layout import Segments
 from paddle_ops.sequence.batch import Batch
 from paddle_ops.sparse.matrix import SparseMatrix, require_sparse, values_or_ones
@@ -21,6 +23,11 @@ from paddle_ops.sparse.products import biased_spmm
 from paddle_ops.sparse.transpose import transposed
 
 _PATTERN_KEYS = ("indptr", "indices", "order", "shape")
+_BUFFER_KEYS = (*_PATTERN_KEYS, "checksum")
+_WAS_OVERWRITTEN = (
+    "a SparseLinear's pattern does not match its checksum: something wrote into its integer "
+    "buffers, as a moving average of buffers does. Give AveragedModel use_buffers=False."
+)
 
 
 class SparseLinear(torch.nn.Module):
@@ -29,8 +36,8 @@ class SparseLinear(torch.nn.Module):
     It copies `weight [out_features, in_features]`, and trains its stored entries as the parameter
     `values`, in their given order. The bias starts at zero. A checkpoint carries the pattern, and
     loading one replaces it, even with another number of entries; reload or rebuild the optimizer
-    then. That is the way to change the pattern: never write into the layer's buffers, as
-    torch's `AveragedModel` does with `use_buffers=True`.
+    then. That is the way to change the pattern: the layer raises once its buffers are overwritten,
+    as by torch's `AveragedModel` with `use_buffers=True`.
 
     >>> layer = SparseLinear(SparseMatrix.from_dense(torch.tensor([[2.0, 0.0, 1.0]])))
     >>> layer(torch.tensor([1.0, 5.0, 3.0])).tolist()
@@ -41,6 +48,8 @@ class SparseLinear(torch.nn.Module):
     indices: Tensor
     order: Tensor  # Empty if `values` is in the order of `indices`.
     shape: Tensor
+    checksum: Tensor
+    _verified: tuple[int, int] | None = None  # The identity and version of `indices` at that time.
 
     def __init__(self, weight: SparseMatrix | Tensor, bias: bool = True) -> None:
         super().__init__()
@@ -81,7 +90,14 @@ class SparseLinear(torch.nn.Module):
     def _pattern(self) -> Segments:
         buffers: Any = self._buffers  # Through __getattr__, they take a tenth of a small call.
         order = buffers["order"] if buffers["order"].shape[0] else None
-        return Segments(buffers["indptr"], buffers["indices"], order, self.in_features)
+        pattern = Segments(buffers["indptr"], buffers["indices"], order, self.in_features)
+        if not is_compiling():
+            stamp = id(pattern.indices), version_of(pattern.indices)
+            if stamp != self._verified and is_plain(*pattern[:3], self.checksum):
+                # Raises on the CPU. On CUDA, DDP's broadcasts must not cost a sync in every step.
+                torch._assert_async(_checksum(pattern) == self.checksum, _WAS_OVERWRITTEN)
+                self._verified = stamp
+        return pattern
 
     def forward(self, x: Tensor) -> Tensor:
         if isinstance(x, Tensor) and x.layout == torch.jagged:
@@ -105,10 +121,11 @@ class SparseLinear(torch.nn.Module):
     def _buffers_for(self, pattern: Segments, values: Tensor) -> dict[str, Tensor]:
         no_order = pattern.offsets.new_empty(0, dtype=torch.int32)
         shape = pattern.offsets.new_tensor([self.out_features, self.in_features])
-        tensors: Any = *pattern[:2], no_order if pattern.order is None else pattern.order, shape
+        order = no_order if pattern.order is None else pattern.order
+        tensors: Any = *pattern[:2], order, shape, _checksum(pattern)
         # A layer that is loaded under inference mode must still be able to train.
         with torch.inference_mode(values.is_inference()):
-            return {key: x.to(values.device, copy=True) for key, x in zip(_PATTERN_KEYS, tensors)}
+            return {key: x.to(values.device, copy=True) for key, x in zip(_BUFFER_KEYS, tensors)}
 
     def _checked_pattern(self, state: dict[str, Any], prefix: str, values_key: str) -> Segments:
         """Raises unless the checkpoint's part for this layer can be loaded whole."""
@@ -128,7 +145,11 @@ class SparseLinear(torch.nn.Module):
             check_shape(name, values, self.values.shape)
         if self.bias is not None and prefix + "bias" in state:
             check_shape(prefix + "bias", state[prefix + "bias"], self.bias.shape)
-        return pattern._replace(order=checked_order(order, pattern.nnz) if order.numel() else None)
+        if order.numel():
+            pattern = pattern._replace(order=checked_order(order, pattern.nnz))
+        if prefix + "checksum" in state:
+            _check_checksum(prefix + "checksum", state[prefix + "checksum"], pattern)
+        return pattern
 
     def _load_pattern(self, state: dict[str, Any], prefix: str, assigns: bool) -> None:
         values_key = "values_orig" if "values_orig" in self._parameters else "values"
@@ -153,13 +174,31 @@ class SparseLinear(torch.nn.Module):
         missing_keys: list[str],
         *rest: Any,
     ) -> None:
-        keys = [prefix + key for key in _PATTERN_KEYS if prefix + key in state_dict]
-        if keys:
+        keys = [prefix + key for key in _BUFFER_KEYS]
+        if has_pattern := any(key in state_dict for key in keys):
             assigns = local_metadata.get("assign_to_params_buffers", False)
             self._load_pattern(state_dict, prefix, assigns)
         others = {key: value for key, value in state_dict.items() if key not in keys}
         super()._load_from_state_dict(others, prefix, local_metadata, strict, missing_keys, *rest)
-        missing_keys[:] = [key for key in missing_keys if key not in keys]
+        if has_pattern:
+            missing_keys[:] = [key for key in missing_keys if key not in keys]
+
+
+def _checksum(pattern: Segments) -> Tensor:
+    """Averaging integers as floats truncates some by one, which leaves most patterns valid.
+
+    The checksum is averaged too, so the factor keeps its own loss from matching theirs.
+    """
+    factor, modulus = 648_391, 1_048_573
+    total: Any = sum(x.sum() for x in pattern[:3] if isinstance(x, Tensor))
+    return total % modulus * factor % modulus
+
+
+def _check_checksum(name: str, stored: Tensor, pattern: Segments) -> None:
+    check_integers(name, stored, (0,))
+    found = _checksum(pattern)
+    if not (stored.is_meta or found.is_meta) and stored.item() != found.item():
+        raise ValueError(f"{_WAS_OVERWRITTEN} If you changed it on purpose, leave out {name}.")
 
 
 def _is_same(a: Tensor, b: Tensor) -> bool:

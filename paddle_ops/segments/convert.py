@@ -59,7 +59,8 @@ ByRows = tuple[Tensor, Tensor | None, Tensor | None]
 _transposes: Store[tuple[tuple[int, ...], ByRows, list[Any]]] = Store()
 
 
-def _version(x: Tensor | None) -> int:
+def version_of(x: Tensor | None) -> int:
+    """The writes into `x` that torch has counted."""
     return 0 if x is None or x.is_inference() else x._version
 
 
@@ -75,7 +76,7 @@ def by_rows(
     if not transposed:
         return offsets, indices, order
     key = id(offsets), id(indices), id(order), minor
-    versions = _version(offsets), _version(indices), _version(order)
+    versions = version_of(offsets), version_of(indices), version_of(order)
 
     def build() -> tuple[tuple[int, ...], ByRows, list[Any]]:
         rows, columns = Coordinates.run(*Segments(offsets, indices, order, minor, True))

@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 from torch.nn.utils import prune
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from paddle_ops import SparseMatrix, nn, optim
 from tests.sequence.compare import assert_matches
@@ -165,6 +166,8 @@ def test_pruned_values_load_unless_their_number_differs():
         ("shape", [5, 8], ValueError, r"shape is \[5, 8\], expected \[5, 7\]"),
         ("values", [1.0], ValueError, r"values has shape \[1\], expected \[3\]"),
         ("bias", [1.0], ValueError, r"bias has shape \[1\], expected \[5\]"),
+        ("checksum", -1, ValueError, "does not match its checksum.* leave out checksum"),
+        ("checksum", [1], ValueError, r"checksum has shape \[1\]"),
         ("values", None, ValueError, r"lacks \['values'\]"),
         ("indices", None, ValueError, r"lacks \['indices'\]"),
     ],
@@ -178,6 +181,47 @@ def test_a_damaged_checkpoint_changes_nothing(key, value, error, match):
     with pytest.raises(error, match=match):
         layer.load_state_dict(state, strict=False)
     assert_same_layer(layer, before)
+
+
+def averaged(layer, decay, use_buffers):
+    model = AveragedModel(layer, multi_avg_fn=get_ema_multi_avg_fn(decay), use_buffers=use_buffers)
+    model(exact(layer.in_features))
+    for _ in range(3):
+        model.update_parameters(layer)
+    return model.module
+
+
+@pytest.mark.parametrize("decay", [0.9, 0.996, 0.9999, 0.99998])
+def test_a_pattern_that_averaging_damaged_is_refused(decay):
+    layer, x = nn.SparseLinear(SparseMatrix.from_dense(torch.ones(2, 3000))), exact(3000)
+    assert torch.equal(averaged(layer, decay, False)(x), layer(x))
+    damaged = averaged(layer, decay, True)
+    assert not torch.equal(damaged.indices, layer.indices)
+    for use in (damaged, damaged, copy.deepcopy(damaged), lambda _: damaged.weight):
+        with pytest.raises(RuntimeError, match="use_buffers=False"):
+            use(x)
+    with pytest.raises(ValueError, match="use_buffers=False"):
+        copy.deepcopy(layer).load_state_dict(damaged.state_dict())
+    damaged.load_state_dict(layer.state_dict())
+    assert torch.equal(damaged(x), layer(x))
+
+
+def test_a_whole_pattern_may_be_copied_into_the_buffers_or_stand_in_for_them():
+    """As DDP's broadcast and torch.distributed.checkpoint do, and functional_call."""
+    layer, source, larger, x = random_layer(9), random_layer(9), random_layer(20), exact(3, 7)
+    assert torch.equal(torch.func.functional_call(layer, larger.state_dict(), x), larger(x))
+    layer(x)
+    for key, tensor in layer.state_dict().items():
+        tensor.copy_(source.state_dict()[key])
+    assert_same_layer(layer, source)
+
+
+def test_an_edited_pattern_loads_without_its_checksum():
+    layer = nn.SparseLinear(SparseMatrix.from_dense(torch.tensor([[2.0, 0.0]])))
+    state = layer.state_dict() | {"indices": torch.tensor([1])}
+    del state["checksum"]
+    layer.load_state_dict(state)
+    assert layer(torch.tensor([1.0, 10.0])).tolist() == [20]
 
 
 def test_bad_weights():

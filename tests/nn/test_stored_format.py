@@ -58,7 +58,7 @@ def assert_same(loaded, expected):
     assert torch.equal(loaded.to_dense(), expected.to_dense())
 
 
-@pytest.mark.parametrize("name", ["format_1.pt"])
+@pytest.mark.parametrize("name", ["format_1.pt", "format_1_with_checksum.pt"])
 @pytest.mark.parametrize("weights_only", [True, False])
 def test_an_earlier_file_loads(name, weights_only):
     stored = torch.load(FOLDER / name, weights_only=weights_only)

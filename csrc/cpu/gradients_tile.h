@@ -32,10 +32,8 @@ template <class T, int kLanes, bool kScattered>
   const WithoutOverlap<A, kLanes> without_overlap(tile.overlap);
   const T* source = tile.source.template row<T>(0);
   const int64_t stride = tile.source.stride;
-  // The columns before the last register's place in `sums`. That register may start before column
-  // 0.
-  const int64_t leading = tile.last_column + tile.overlap;
-  const T* zeros = kZeroRow<T> + tile.overlap;
+  const int64_t leading = tile.last_column + tile.overlap;  // The columns of all registers but one.
+  const T* zeros = kZeroRow<T> + tile.overlap;  // The last register may start before column 0.
   const int64_t row_bytes = (leading + kLanes) * sizeof(T);
   const int64_t ahead = std::clamp<int64_t>(kBytesAhead / row_bytes, kGroup, kFarAhead);
   V sums[kGradientsColumns / kLanes];

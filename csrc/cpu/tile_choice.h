@@ -46,14 +46,13 @@ Prefetch choose_prefetch(const Matrix& source, const int32_t* rows, int64_t coun
 template <class T, unsigned kSteps, int kLanes, int kRegisters>
 bool run_tile(const Tile<T>& tile) {
   constexpr bool kIsCommon = kLanes >= 4 && !(kSteps & (kMax | kMasked));
-  constexpr bool kOnlyDots = kSteps & kDot;
   constexpr int64_t kLongMean = 24;  // Shorter segments mispredict more in four turns than in one.
-  if constexpr (kOnlyDots && kIsCommon && kRegisters * kLanes * sizeof(T) > kNarrowBytes) {
+  if constexpr (kSteps & kDot && kIsCommon && kRegisters * kLanes * sizeof(T) > kNarrowBytes) {
     if (tile.prefetch == Prefetch::kToL2)
       return dot_tile<T, kSteps, kLanes, kRegisters, Prefetch::kToL2>(tile, std::true_type{});
   }
   return with_flag<kIsCommon>(tile.prefetch != Prefetch::kNone, [&](auto prefetches) {
-    if constexpr (kOnlyDots) {
+    if constexpr (kSteps & kDot) {
       return dot_tile<T, kSteps, kLanes, kRegisters, Prefetch::kToL1>(tile, prefetches);
     } else if constexpr (std::is_same_v<T, Acc<T>>) {
       if constexpr (kCanShareWeightLoads<T, kSteps, kLanes, kRegisters>) {
@@ -84,13 +83,13 @@ inline constexpr int kWidestLanes =
 
 // Takes the widest registers that fit in `width`, and as many as `remaining` columns need.
 template <class T, unsigned kSteps, int kLanes = kWidestLanes<T, kSteps>>
-TileShape<T> choose_tile(int64_t width, int64_t remaining) {
+TileShape<T> choose_tile(int64_t width, int64_t remaining, bool is_indexed) {
   if constexpr (kLanes == 1 && (kSteps == kSum || kSteps == kDot)) {
     if (width == 1) return {run_column<T, kSteps>, 1, 0, 0};
   }
   if constexpr (kLanes > 1) {
     if (width < kLanes)
-      return choose_tile<T, kSteps, kLanes / 2 < 4 ? 1 : kLanes / 2>(width, remaining);
+      return choose_tile<T, kSteps, kLanes / 2 < 4 ? 1 : kLanes / 2>(width, remaining, is_indexed);
   }
   const auto shape = [&](auto run, int64_t columns) -> TileShape<T> {
     return {run, columns, columns - kLanes, -columns & (kLanes - 1)};
@@ -98,13 +97,9 @@ TileShape<T> choose_tile(int64_t width, int64_t remaining) {
   if constexpr (kSteps == (kSum | kDot)) {
     return shape(run_gradients<T, kLanes>, lesser(remaining, kGradientsColumns));
   } else {
-    // AVX2 takes more than 8 at once where it can, rather than fetch each row in two parts. Dot
-    // products may keep some on the stack, but sums there would wait for their own stores.
-    constexpr bool kTakesMore = kRegisterBytes == 32 && std::is_same_v<T, float>;
-    constexpr int kWidest = kSteps & (kMax | kMasked) ? 4
-                            : !kTakesMore             ? 8
-                            : kSteps == kDot          ? 16
-                                                      : 14;
+    // AVX2 has to keep some of 16 on the stack, rather than fetch each row in two parts.
+    constexpr bool kSpills = kRegisterBytes == 32 && std::is_same_v<T, float>;
+    constexpr int kWidest = kSteps & (kMax | kMasked) ? 4 : kSpills ? 16 : 8;
     constexpr int kMost = kLanes == kWidestLanes<T, kSteps>
                               ? kWidest * kRegisterLanes<Acc<T>> / kLanes
                           : kLanes == 1 ? 3
@@ -112,8 +107,9 @@ TileShape<T> choose_tile(int64_t width, int64_t remaining) {
     static constexpr auto kKernels = []<int... I>(std::integer_sequence<int, I...>) {
       return std::array{&run_tile<T, kSteps, kLanes, I + 1>...};
     }(std::make_integer_sequence<int, kMost>());
-    const int64_t needed = ceil_div(remaining, kLanes);
-    const int64_t registers = needed <= kMost ? needed : std::bit_floor<unsigned>(kMost);
+    int64_t registers = lesser<int64_t>(ceil_div(remaining, kLanes), kMost);
+    // Sums on the stack wait for their own stores, which pays only if rows follow each other.
+    if (kSteps == kSum && registers > 14 && is_indexed) registers = 8;
     return shape(kKernels[registers - 1], lesser(remaining, registers * kLanes));
   }
 }
@@ -132,7 +128,7 @@ std::vector<TileShape<T>> choose_tiles(const Gather& gather, Reduction reduction
     std::vector<TileShape<T>> shapes;
     const int64_t width = gather.head_width();
     for (int64_t column = 0; column < width; column += shapes.back().columns) {
-      shapes.push_back(choose_tile<T, kSteps>(width, width - column));
+      shapes.push_back(choose_tile<T, kSteps>(width, width - column, bool(gather.rows)));
     }
     return shapes;
   };

@@ -5,16 +5,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 from torch.nn import Parameter
 
 from paddle_ops._autocast import to_low_precision
 from paddle_ops._checks import check_floats, check_integers, check_like, check_shape
-from paddle_ops._operator import is_plain
+from paddle_ops.nn.checksum import check_if_written, check_stored, checksum_of
 from paddle_ops.nn.parameters import optional_parameter, weight_and_bias
 from paddle_ops.nn.sequence import check_width
 from paddle_ops.segments.checked import jagged_parts
-from paddle_ops.segments.convert import compress, coordinates, version_of
+from paddle_ops.segments.convert import compress, coordinates
 from paddle_ops.segments.layout import Segments
 from paddle_ops.sequence.batch import Batch
 from paddle_ops.sparse.matrix import SparseMatrix, require_sparse, values_or_ones
@@ -24,10 +23,6 @@ from paddle_ops.sparse.transpose import transposed
 
 _PATTERN_KEYS = ("indptr", "indices", "order", "shape")
 _BUFFER_KEYS = (*_PATTERN_KEYS, "checksum")
-_WAS_OVERWRITTEN = (
-    "a SparseLinear's pattern does not match its checksum: something wrote into its integer "
-    "buffers, as a moving average of buffers does. Give AveragedModel use_buffers=False."
-)
 
 
 class SparseLinear(torch.nn.Module):
@@ -36,8 +31,8 @@ class SparseLinear(torch.nn.Module):
     It copies `weight [out_features, in_features]`, and trains its stored entries as the parameter
     `values`, in their given order. The bias starts at zero. A checkpoint carries the pattern, and
     loading one replaces it, even with another number of entries; reload or rebuild the optimizer
-    then. That is the way to change the pattern: the layer raises once its buffers are overwritten,
-    as by torch's `AveragedModel` with `use_buffers=True`.
+    then. That is the way to change the pattern: never write into the layer's buffers. If torch's
+    `AveragedModel` does, with `use_buffers=True`, the next call raises.
 
     >>> layer = SparseLinear(SparseMatrix.from_dense(torch.tensor([[2.0, 0.0, 1.0]])))
     >>> layer(torch.tensor([1.0, 5.0, 3.0])).tolist()
@@ -49,7 +44,6 @@ class SparseLinear(torch.nn.Module):
     order: Tensor  # Empty if `values` is in the order of `indices`.
     shape: Tensor
     checksum: Tensor
-    _verified: tuple[int, int] | None = None  # The identity and version of `indices` at that time.
 
     def __init__(self, weight: SparseMatrix | Tensor, bias: bool = True) -> None:
         super().__init__()
@@ -91,12 +85,7 @@ class SparseLinear(torch.nn.Module):
         buffers: Any = self._buffers  # Through __getattr__, they take a tenth of a small call.
         order = buffers["order"] if buffers["order"].shape[0] else None
         pattern = Segments(buffers["indptr"], buffers["indices"], order, self.in_features)
-        if not is_compiling():
-            stamp = id(pattern.indices), version_of(pattern.indices)
-            if stamp != self._verified and is_plain(*pattern[:3], self.checksum):
-                # Raises on the CPU. On CUDA, DDP's broadcasts must not cost a sync in every step.
-                torch._assert_async(_checksum(pattern) == self.checksum, _WAS_OVERWRITTEN)
-                self._verified = stamp
+        check_if_written(buffers["checksum"], pattern)
         return pattern
 
     def forward(self, x: Tensor) -> Tensor:
@@ -122,7 +111,7 @@ class SparseLinear(torch.nn.Module):
         no_order = pattern.offsets.new_empty(0, dtype=torch.int32)
         shape = pattern.offsets.new_tensor([self.out_features, self.in_features])
         order = no_order if pattern.order is None else pattern.order
-        tensors: Any = *pattern[:2], order, shape, _checksum(pattern)
+        tensors: Any = *pattern[:2], order, shape, checksum_of(pattern)
         # A layer that is loaded under inference mode must still be able to train.
         with torch.inference_mode(values.is_inference()):
             return {key: x.to(values.device, copy=True) for key, x in zip(_BUFFER_KEYS, tensors)}
@@ -148,7 +137,7 @@ class SparseLinear(torch.nn.Module):
         if order.numel():
             pattern = pattern._replace(order=checked_order(order, pattern.nnz))
         if prefix + "checksum" in state:
-            _check_checksum(prefix + "checksum", state[prefix + "checksum"], pattern)
+            check_stored(prefix + "checksum", state[prefix + "checksum"], pattern)
         return pattern
 
     def _load_pattern(self, state: dict[str, Any], prefix: str, assigns: bool) -> None:
@@ -182,23 +171,6 @@ class SparseLinear(torch.nn.Module):
         super()._load_from_state_dict(others, prefix, local_metadata, strict, missing_keys, *rest)
         if has_pattern:
             missing_keys[:] = [key for key in missing_keys if key not in keys]
-
-
-def _checksum(pattern: Segments) -> Tensor:
-    """Averaging integers as floats truncates some by one, which leaves most patterns valid.
-
-    The checksum is averaged too, so the factor keeps its own loss from matching theirs.
-    """
-    factor, modulus = 648_391, 1_048_573
-    total: Any = sum(x.sum() for x in pattern[:3] if isinstance(x, Tensor))
-    return total % modulus * factor % modulus
-
-
-def _check_checksum(name: str, stored: Tensor, pattern: Segments) -> None:
-    check_integers(name, stored, (0,))
-    found = _checksum(pattern)
-    if not (stored.is_meta or found.is_meta) and stored.item() != found.item():
-        raise ValueError(f"{_WAS_OVERWRITTEN} If you changed it on purpose, leave out {name}.")
 
 
 def _is_same(a: Tensor, b: Tensor) -> bool:

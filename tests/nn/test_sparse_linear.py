@@ -206,6 +206,20 @@ def test_a_pattern_that_averaging_damaged_is_refused(decay):
     assert torch.equal(damaged(x), layer(x))
 
 
+@pytest.mark.parametrize("name", ["indptr", "indices", "order"])
+def test_each_buffer_is_checked_after_a_write_or_a_replacement(name):
+    layer, x = random_layer(9), exact(3, 7)
+    intact = getattr(layer, name)
+    for _ in range(20):  # Fresh tensors often reuse the address of the last.
+        torch.func.functional_call(layer, {name: intact.clone()}, x)
+        with pytest.raises(RuntimeError, match="does not match its checksum"):
+            torch.func.functional_call(layer, {name: intact // 2}, x)
+    layer(x)
+    intact //= 2
+    with pytest.raises(RuntimeError, match="does not match its checksum"):
+        layer(x)
+
+
 def test_a_whole_pattern_may_be_copied_into_the_buffers_or_stand_in_for_them():
     """As DDP's broadcast and torch.distributed.checkpoint do, and functional_call."""
     layer, source, larger, x = random_layer(9), random_layer(9), random_layer(20), exact(3, 7)

@@ -34,7 +34,9 @@ template <class T, unsigned kSteps, int kLanes, int kRegisters, bool kSharesWeig
   constexpr int kTileBytes = kRegisters * kLanes * sizeof(T);
   constexpr int kNearAhead = kTileBytes <= 2 * kNarrowBytes ? 16 : 12;
   // A few registers would wait on their own additions, so entries take turns between two sums.
-  constexpr int kSums = kSteps == kSum && kRegisters < 4 && kRegisters * V::kParts <= 4 ? 2 : 1;
+  // With AVX2, the loads of four take as long as that wait.
+  constexpr bool kIsLoadBound = kRegisterBytes == 32 && kRegisters == 4;
+  constexpr int kSums = kSteps == kSum && kRegisters * V::kParts <= 4 && !kIsLoadBound ? 2 : 1;
   constexpr int kTurns = kSharesWeightLoads ? 4 : kSums;
 
   // A copy cannot alias the stores, so it stays in registers. Scattered weights leave too few of

@@ -351,7 +351,8 @@ class Loop {
 // to copy them: the threads lose more by fetching the copy from each other's caches.
 template <class T>
 int64_t slab_width(const Gather& gather, bool panels) {
-  constexpr int64_t kFewestReads = 16, kUnit = 128;
+  constexpr int64_t kFewestReads = 16;
+  constexpr int64_t kUnit = 128;  // Narrower slabs seldom repay their passes over the entries.
   const Matrix& source = gather.source;
   if (!source || gather.winners || gather.heads > 1 ||
       gather.segments.entries < kFewestReads * source.rows)

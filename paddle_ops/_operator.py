@@ -89,7 +89,7 @@ class Operator:
         # Runs a call under autograd. It takes the operands, then a pair of the other arguments and
         # what to call with them all. It skips the Python half of Function.apply, whose checks
         # `is_plain` has made.
-        self.record = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+        self._record = super(torch.autograd.Function, function).apply  # type: ignore[misc]
         self._single_level = _single_level_twin(function)
         function.call, function.tensor_positions = self, self._tensors
 
@@ -104,7 +104,7 @@ class Operator:
         if not is_plain(*operands):
             return self.op(*args)
         if needs_derivative(*operands):
-            return self.record(*operands, (args[self._operands :], self._run))
+            return self._record(*operands, (args[self._operands :], self._run))
         return self._run(*args)
 
     def into(self, out: Tensor, shape: tuple[int, ...], accumulate: bool, *args: Any) -> None:
@@ -149,7 +149,7 @@ class Operator:
             return redispatch(*args)
         others = args[self._operands :], redispatch
         if not torch._C._are_functorch_transforms_active():
-            return self.record(*operands, others)
+            return self._record(*operands, others)
         with enable_single_level_autograd_function():
             return self._single_level.apply(*operands, others)
 

@@ -58,15 +58,6 @@ def multiply_into(
     )
 
 
-def multiply_contiguous(values: Tensor, dense: Tensor, *rest: Any) -> Tensor:
-    """A plain sum without heads. `rest` ends with a pattern that is stored by rows."""
-    offsets, indices, order, _, _ = rest[-5:]
-    _, *sizes = dense.shape
-    out = dense.new_empty(offsets.shape[0] - 1, *sizes)
-    segment_sum_out(out, dense, offsets, indices, order, values, 1, None, True, 0, 0.0, None, None)
-    return out
-
-
 def sample_into(
     out: Tensor,
     a: Tensor,

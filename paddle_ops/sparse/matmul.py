@@ -1,13 +1,10 @@
 """Paddle's Matrix::mul with a dense result: any mix of dense operands and one sparse one."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from paddle_ops._autocast import cast_all, to_low_precision
 from paddle_ops._checks import (
-    FLOATS,
     accumulator_dtype,
     check_accumulate,
     check_device,
@@ -15,9 +12,9 @@ from paddle_ops._checks import (
     check_like,
     choose,
 )
-from paddle_ops._operator import is_plain, needs_derivative, refuse_derivatives
+from paddle_ops._operator import refuse_derivatives
 from paddle_ops.segments.layout import Pooling, Segments, poolings
-from paddle_ops.sparse.kernels import multiply_contiguous
+from paddle_ops.sparse import shortcuts
 from paddle_ops.sparse.matrix import SparseMatrix, as_sparse
 from paddle_ops.sparse.products import reduce_products, spmm
 from paddle_ops.sparse.transpose import transposed
@@ -83,34 +80,6 @@ def _left_product(
     return out.add_(reduce_products(values, dense, pooling, pattern))
 
 
-def _shortcut(matrix: SparseMatrix, dense: Any) -> Tensor | None:
-    """`matrix @ dense` if no operand needs casting, copying or refusing.
-
-    Each product flushes the interpreter from the cache, so that the layers of the general route
-    would add a tenth to one that takes 100 us.
-    """
-    values, pattern = matrix.values, matrix.pattern
-    if values is None or dense is None or not is_plain(values, dense):
-        return None
-    if dense.layout is not torch.strided or dense.is_nested or torch._C._is_any_autocast_enabled():
-        return None
-    offsets, _, _, inner, flipped = pattern
-    shape = dense.shape
-    if flipped or values.ndim != 1 or len(shape) not in (1, 2) or shape[0] != inner:
-        return None
-    dtype = dense.dtype
-    if dtype is not values.dtype or dtype not in FLOATS or dense.device != offsets.device:
-        return None
-    if not (dense.is_contiguous() and values.is_contiguous()):
-        return None
-    if not needs_derivative(values, dense):
-        return multiply_contiguous(values, dense, *pattern)
-    call = (None, True, Pooling.SUM, False, *pattern), multiply_contiguous
-    if len(shape) == 1:
-        return spmm.record(values, dense.unsqueeze(1), call).squeeze(1)
-    return spmm.record(values, dense, call)
-
-
 def matmul(
     a: Tensor | SparseMatrix,
     b: Tensor | SparseMatrix,
@@ -138,8 +107,10 @@ def matmul(
     tensor([[5.5000]])
     """
     has_options = trans_a or trans_b or out is not None or accumulate or reduce != "sum"
-    if isinstance(a, SparseMatrix) and not has_options and (result := _shortcut(a, b)) is not None:
-        return result
+    if isinstance(a, SparseMatrix) and not has_options:
+        result = shortcuts.product(a.pattern, a.values, b)
+        if result is not None:
+            return result
     pooling = choose("reduce", reduce, _REDUCTIONS)
     check_accumulate(out, accumulate)
     left, right = as_sparse(a), as_sparse(b)

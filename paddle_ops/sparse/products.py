@@ -59,7 +59,7 @@ def _row_sparse_gradient(
     )
 
 
-def _product_gradients(
+def product_gradients(
     needs: Sequence[bool],
     values: Tensor | None,
     dense: Tensor,
@@ -108,13 +108,13 @@ class Spmm(Function):
         values, dense, winners, by_row, pooling, sparse_grad, *fields = saved.args
         pattern, dtype = Segments(*fields), grad.dtype
         if pooling != Pooling.MEAN:
-            return _product_gradients(
+            return product_gradients(
                 saved.needs, values, dense, grad, (winners, by_row), sparse_grad, pattern
             )
         # Each entry's share could underflow in half precision, and would be rounded twice.
         values, dense, grad = cast_all(accumulator_dtype(dtype), values, dense, grad)
         shares = grad / row_lengths(*pattern).clamp(min=1).view(-1, *[1] * (grad.dim() - 1))
-        wide = _product_gradients(
+        wide = product_gradients(
             saved.needs, values, dense, shares, (winners, by_row), sparse_grad, pattern
         )
         return cast_all(dtype, *wide)
@@ -145,7 +145,7 @@ class BiasedSpmm(Function):
     @staticmethod
     def gradients(saved: Saved, grad: Tensor) -> Sequence[Tensor | None]:
         values, dense, _, *pattern = saved.args
-        both = _product_gradients(
+        both = product_gradients(
             saved.needs, values, dense, transposed(grad), (None, True), False, Segments(*pattern)
         )
         return *both, column_sums(grad) if saved.needs[2] else None
@@ -180,7 +180,7 @@ class SpmmExtreme(Function):
     @staticmethod
     def gradients(saved: Saved, grad: Tensor) -> Sequence[Tensor | None]:
         values, dense, _, sparse_grad, *pattern = saved.args
-        return _product_gradients(
+        return product_gradients(
             saved.needs, values, dense, grad, (saved.kept, True), sparse_grad, Segments(*pattern)
         )
 

@@ -14,6 +14,7 @@ from paddle_ops._checks import (
 from paddle_ops.segments.layout import Pooling
 from paddle_ops.segments.reduce import segment_expand
 from paddle_ops.segments.softmax import segment_softmax
+from paddle_ops.sparse import shortcuts
 from paddle_ops.sparse.matmul import inner_size_error
 from paddle_ops.sparse.matrix import SparseMatrix, require_sparse, values_or_ones
 from paddle_ops.sparse.products import sddmm
@@ -46,6 +47,10 @@ def sampled_matmul(
     tensor([ 5., 25.])
     """
     layout = require_sparse("pattern", pattern).pattern
+    if trans_b and not (trans_a or out is not None or accumulate):
+        values = shortcuts.sampled_product(a, b, layout)
+        if values is not None:
+            return SparseMatrix(layout, values)
     a, b = to_low_precision(a, b)
     check_floats("a", a, (2, 3))
     check_like("b", b, a)

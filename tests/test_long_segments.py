@@ -1,4 +1,4 @@
-"""Where the CUDA loops change step: groups of chunks, and searches past empty segments."""
+"""Where the CUDA loops change step: parts, groups of parts, and searches past empty segments."""
 
 import pytest
 import torch
@@ -7,37 +7,49 @@ import paddle_ops as ops
 from tests.support import EMULATED, assert_near, assert_rounded_once, exact, offsets_of
 
 CHUNK = 128  # On CUDA.
-GROUP = 128 * CHUNK  # The entries behind kSlotGroup slots.
-# Long enough on average for the groups to get a launch of their own. Empty sequences prevent it.
-LENGTHS = [CHUNK + GROUP + 1, 3 * GROUP + 77, CHUNK + 2 * GROUP]
-EMPTY = [0] * 4
+GROUP = 32 * CHUNK  # The entries behind the smallest group of parts.
+LENGTHS = [CHUNK, CHUNK + 1, 2 * CHUNK, 2 * CHUNK + 1, GROUP + CHUNK, GROUP + CHUNK + 1, 3 * GROUP]
+# Lanes across entries, unpacked rows, shared lookups, and the same with lanes to spare.
+WIDTHS = [1, 8, 9, 32, 136]
 
 
-@pytest.mark.parametrize("empty", [[], EMPTY], ids=["folded", "unfolded"])
-@pytest.mark.parametrize("width", [1, 8, 9])
-def test_sums_and_maxima_over_several_groups(width, empty, device):
-    x = exact(sum(LENGTHS), width)
-    x[LENGTHS[0] - 1] = 3  # Alone in its group.
-    for row in (GROUP + 300, GROUP + 300 + 3 * CHUNK, 2 * GROUP + 500):
-        x[LENGTHS[0] + row] = 4
-    leaf, offsets = x.to(device).detach().requires_grad_(), offsets_of(LENGTHS + empty, device)
-    parts = x.double().split(LENGTHS)
-    sums = ops.sequence_pool(leaf, offsets)[:3]
+def assert_pools(x, lengths, device):
+    leaf, offsets = x.to(device).detach().requires_grad_(), offsets_of(lengths, device)
+    parts = x.double().split(lengths)
+    sums = ops.sequence_pool(leaf, offsets)
     assert_rounded_once(sums, torch.stack([part.sum(0) for part in parts]))
 
-    maxima = ops.sequence_pool(leaf, offsets, reduce="max")[:3]
+    maxima = ops.sequence_pool(leaf, offsets, reduce="max")
     assert_rounded_once(maxima, torch.stack([part.amax(0) for part in parts]))
     first_winners = [torch.zeros_like(p).scatter_(0, p.argmax(0, keepdim=True), 1) for p in parts]
     assert_rounded_once(*torch.autograd.grad(maxima.sum(), leaf), torch.cat(first_winners))
 
 
+@pytest.mark.parametrize("width", WIDTHS)
+def test_sums_and_maxima_over_several_groups(width, device):
+    x = exact(sum(LENGTHS), width)
+    sequences = x.split(LENGTHS)
+    sequences[3].fill_(-torch.inf)
+    sequences[-2][-1] = 3  # Its part is alone in its group.
+    sequences[-1][[GROUP + 300, GROUP + 300 + 3 * CHUNK, 2 * GROUP + 500]] = 4
+    assert_pools(x, LENGTHS, device)
+
+
+def test_a_segment_long_enough_for_larger_groups(device):
+    lengths = [3, 2100 * CHUNK + 5]
+    x = exact(sum(lengths), 2)
+    x[-1, 0] = 3
+    assert_pools(x, lengths, device)
+
+
 @pytest.mark.skipif(not (EMULATED or torch.cuda.is_available()), reason="needs the CUDA kernels")
-@pytest.mark.parametrize("width", [1, 8])
-def test_folding_groups_ahead_changes_no_bit(width):
+@pytest.mark.parametrize("width", [1, 32])
+@pytest.mark.parametrize("shift", [1, CHUNK - 1])
+def test_a_sum_has_the_same_bits_anywhere_in_a_batch(shift, width):
     device = "cpu" if EMULATED else "cuda"
-    x = torch.randn(sum(LENGTHS), width, device=device)
-    folded = ops.sequence_pool(x, offsets_of(LENGTHS, device))
-    assert torch.equal(folded, ops.sequence_pool(x, offsets_of(LENGTHS + EMPTY, device))[:3])
+    x = torch.randn(shift + sum(LENGTHS), width, device=device)
+    alone = ops.sequence_pool(x[shift:].clone(), offsets_of(LENGTHS, device))
+    assert torch.equal(alone, ops.sequence_pool(x, offsets_of([0, shift, *LENGTHS], device))[2:])
 
 
 @pytest.mark.parametrize("width", [1, 3, 8, 33])
@@ -66,5 +78,16 @@ def test_sampled_products_between_runs_of_empty_rows(width, device):
     a, b = exact(len(lengths), width), exact(7, width)
     a[torch.tensor(lengths) == 0] = torch.nan
     pattern = ops.SparseMatrix.csr(offsets_of(lengths), columns, None, (len(a), 7)).to(device)
+    actual = ops.sampled_matmul(a.to(device), b.to(device), pattern, trans_b=True)
+    assert_rounded_once(actual.values, (a[rows].double() * b[columns]).sum(1))
+
+
+def test_sampled_products_of_several_tiles_to_a_warp(device):
+    lengths = torch.randint(3, (300_000,))
+    lengths[1000:1100], lengths[5000] = 0, 700
+    rows = torch.repeat_interleave(lengths)
+    columns = torch.randint(7, rows.shape)
+    a, b = exact(len(lengths), 1), exact(7, 1)
+    pattern = ops.SparseMatrix.coo(rows, columns, None, (len(a), 7)).to(device)
     actual = ops.sampled_matmul(a.to(device), b.to(device), pattern, trans_b=True)
     assert_rounded_once(actual.values, (a[rows].double() * b[columns]).sum(1))

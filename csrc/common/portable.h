@@ -18,7 +18,8 @@
 #define LAMBDA_INLINE
 #define UNROLL _Pragma("unroll")
 // The CPU raises on bad indices. CUDA asserts as it uses them, to avoid a host sync.
-#define DEVICE_ASSERT(condition) assert(condition)
+// Without the trap, the compiler would keep registers for what follows a failed assertion.
+#define DEVICE_ASSERT(condition) ((condition) ? void() : (assert(condition), __trap()))
 #else
 #define KERNEL_INLINE inline __attribute__((always_inline))
 #define SHARED_INLINE inline __attribute__((always_inline))

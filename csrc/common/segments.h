@@ -23,6 +23,14 @@ struct Segment {
   }
 };
 
+// Stands in for a team where one thread has to search by itself.
+struct Alone {
+  template <class Predicate>
+  KERNEL_INLINE int64_t search(int64_t low, int64_t high, Predicate reached) const {
+    return first_where(low, high, reached);
+  }
+};
+
 struct Segments {
   const int64_t* offsets = nullptr;
   int64_t count = 0, entries = 0;
@@ -43,32 +51,35 @@ struct Segments {
   }
 
   // The segment that holds `entry`. Slack forms a segment with index `count`.
-  KERNEL_INLINE Segment holding(int64_t entry, int64_t from = 0) const {
-    return around(entry, first_ending_after(entry, from));
+  template <class AnyTeam = Alone>
+  KERNEL_INLINE Segment holding(int64_t entry, const AnyTeam& team = {}) const {
+    return around(entry, first_ending_after(entry, 0, team));
   }
 
   // The same for an entry that is not before `current`, and likely near it.
-  KERNEL_INLINE Segment advance(const Segment& current, int64_t entry) const {
+  template <class AnyTeam>
+  KERNEL_INLINE Segment advance(const Segment& current, int64_t entry, const AnyTeam& team) const {
     if (entry < current.end) return current;
     const int64_t next = current.index + 1;
     const bool is_next = next < count && offsets[next + 1] > entry;
-    return around(entry, is_next ? next : first_ending_after(entry, next));
+    return around(entry, is_next ? next : first_ending_after(entry, next, team));
   }
 
   // Calls f(segment, first, last) for the part of each segment that lies in [begin, end).
-  template <class F>
-  KERNEL_INLINE void for_parts(int64_t begin, int64_t end, F f) const {
+  template <class AnyTeam, class F>
+  KERNEL_INLINE void for_parts(const AnyTeam& team, int64_t begin, int64_t end, F f) const {
     for (Segment segment; begin < end; begin = segment.end) {
-      segment = advance(segment, begin);
+      segment = advance(segment, begin, team);
       f(segment, begin, lesser(segment.end, end));
     }
   }
 
   // Calls f(entry, segment) for each entry in [begin, end).
-  template <class F>
-  KERNEL_INLINE void for_entries(int64_t begin, int64_t end, F f) const {
+  template <class AnyTeam, class F>
+  KERNEL_INLINE void for_entries(const AnyTeam& team, int64_t begin, int64_t end, F f) const {
     Segment segment;
-    for (int64_t entry = begin; entry < end; ++entry) f(entry, segment = advance(segment, entry));
+    for (int64_t entry = begin; entry < end; ++entry)
+      f(entry, segment = advance(segment, entry, team));
   }
 
   // Chunks after a segment's first start at least kChunk entries apart, so `start / kChunk` gives
@@ -76,11 +87,11 @@ struct Segments {
   SHARED_INLINE int64_t slots() const { return longest > kChunk ? ceil_div(entries, kChunk) : 0; }
 
   // Calls f(chunk) for the chunks in the slots [first, last).
-  template <class F>
-  KERNEL_INLINE void for_later_chunks(int64_t first, int64_t last, F f) const {
+  template <class AnyTeam, class F>
+  KERNEL_INLINE void for_later_chunks(const AnyTeam& team, int64_t first, int64_t last, F f) const {
     // A chunk starts in a slot only if its segment also holds the slot's first entry.
     const int64_t stop = (last - 1) * kChunk;
-    for (int64_t i = holding(first * kChunk).index; i < count && offsets[i] <= stop; ++i) {
+    for (int64_t i = holding(first * kChunk, team).index; i < count && offsets[i] <= stop; ++i) {
       const Segment whole = (*this)[i];
       if (whole.length() <= kChunk) continue;
       const int64_t from = greater(whole.begin + kChunk, first * kChunk + whole.begin % kChunk);
@@ -91,14 +102,16 @@ struct Segments {
   }
 
  private:
-  KERNEL_INLINE int64_t first_ending_after(int64_t entry, int64_t from) const {
-    return first_where(from, count, [&](int64_t s) { return offsets[s + 1] > entry; });
+  template <class AnyTeam>
+  KERNEL_INLINE int64_t first_ending_after(int64_t entry, int64_t from, const AnyTeam& team) const {
+    return team.search(from, count, [&](int64_t s) { return offsets[s + 1] > entry; });
   }
 
   // Each thread asserts for itself: another's assertion may come after this one's stray read.
   KERNEL_INLINE Segment around([[maybe_unused]] int64_t entry, int64_t i) const {
     const Segment segment = i < count ? (*this)[i] : Segment{count, offsets[count], entries};
-    DEVICE_ASSERT(0 <= segment.begin && segment.begin <= entry && (i < count || allows_slack) &&
+    DEVICE_ASSERT(0 <= segment.begin && segment.begin <= entry && entry < segment.end &&
+                  (i < count || allows_slack) &&
                   "paddle_ops: offsets must start at 0 and end at the number of rows");
     return segment;
   }

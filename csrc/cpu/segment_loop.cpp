@@ -78,10 +78,11 @@ class Loop {
     if (spreads) {
       chunks.run([&](int64_t task, int64_t) {
         Workspace workspace;
-        segments_.for_later_chunks(
-            chunks.start(task, slots), chunks.start(task + 1, slots), [&](const Segment& chunk) {
-              reduce_chunk(workspace, chunk, rows_of(partial, chunk.begin / kChunk));
-            });
+        segments_.for_later_chunks(Alone{}, chunks.start(task, slots),
+                                   chunks.start(task + 1, slots), [&](const Segment& chunk) {
+                                     reduce_chunk(workspace, chunk,
+                                                  rows_of(partial, chunk.begin / kChunk));
+                                   });
       });
       raise_if_invalid();
     }

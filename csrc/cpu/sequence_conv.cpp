@@ -51,7 +51,7 @@ struct Convolution {
   template <class A>
   int64_t list(int64_t tap, int64_t begin, int64_t end, int64_t* rows, const A** sources) const {
     int64_t count = 0;
-    segments.for_entries(begin, end, [&](int64_t row, const Segment& sequence) {
+    segments.for_entries(Alone{}, begin, end, [&](int64_t row, const Segment& sequence) {
       rows[count] = row;
       sources[count] = window.source<A>(x, padding, row, tap, sequence);
       count += sources[count] != nullptr;

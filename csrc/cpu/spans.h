@@ -70,7 +70,8 @@ void for_spans(Call&, const SpanWork& work, const F& f) {
       if (is_flat) return FlatSpans<T>::visit(local, segments, begin, end);
       for (int64_t i = begin; i < end; ++i) visit(local, segments[i].first_chunk());
     } else {
-      segments.for_later_chunks(begin, end, [&](const Segment& chunk) { visit(local, chunk); });
+      segments.for_later_chunks(Alone{}, begin, end,
+                                [&](const Segment& chunk) { visit(local, chunk); });
     }
   });
 }

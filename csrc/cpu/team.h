@@ -1,13 +1,14 @@
 // The CPU's answer to a group of GPU lanes: one thread that sweeps a row with SIMD registers.
 #pragma once
 
+#include "common/segments.h"
 #include "cpu/prefetch.h"
 #include "cpu/vector.h"
 
 namespace paddle_ops {
 
 template <class T>
-struct Team {
+struct Team : Alone {
   static constexpr int kLanes = kRegisterLanes<Acc<T>>;
 
   // Covers [0, width) with calls of f(Lanes<N>, column), at most `kRegisters` registers at a time.
@@ -23,6 +24,13 @@ struct Team {
     if (column == width) return;
     if constexpr (kLanes > 4) sweep(Lanes<4>{});
     sweep(Lanes<1>{});
+  }
+
+  // The same with f(column, value), for the values of a row.
+  template <int kRegisters = 1, class F>
+  KERNEL_INLINE void read(const T* from, int64_t width, F f) const {
+    columns<kRegisters>(width,
+                        [&]<int N>(Lanes<N>, int64_t c) LAMBDA_INLINE { f(c, load<N>(from + c)); });
   }
 
   // `to` lies in `result`.

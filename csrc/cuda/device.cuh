@@ -9,16 +9,18 @@
 
 namespace paddle_ops {
 
+KERNEL_INLINE void assert_offset(const Segments& segments, int64_t i) {
+  DEVICE_ASSERT(
+      segments.is_valid_at(i) &&
+      "paddle_ops: offsets must start at 0, never decrease and end at the number of rows");
+}
+
 // Kernels assert what their own accesses need. This also catches bad offsets that none of them
 // reads.
 template <class F>
 KERNEL_INLINE void assert_offsets_of(const F& f) {
   if constexpr (std::is_same_v<F, Segments>) {
-    for (int64_t i = thread_index(); i <= f.count; i += thread_count()) {
-      DEVICE_ASSERT(
-          f.is_valid_at(i) &&
-          "paddle_ops: offsets must start at 0, never decrease and end at the number of rows");
-    }
+    for (int64_t i = thread_index(); i <= f.count; i += thread_count()) assert_offset(f, i);
   } else if constexpr (requires { f.segments; }) {
     assert_offsets_of(f.segments);
   } else if constexpr (requires { f.terms; }) {
@@ -31,14 +33,15 @@ __global__ void __launch_bounds__(kBlock, kResidentBlocks<T>)
     rows_kernel(const F f, TeamShape shape, int64_t items, int64_t strip) {
   assert_offsets_of(f);
   const Team<T, N> team{shape};
-  team.share(ceil_div(items, strip),
-             [&](int64_t i) { f(team, i * strip, lesser(items, (i + 1) * strip)); });
+  if (const int64_t begin = team.index() * strip; begin < items) {
+    f(team, begin, lesser(items, begin + strip));
+  }
 }
 
 template <class F>
 __global__ void __launch_bounds__(kBlock) items_kernel(const F f, int64_t count) {
   assert_offsets_of(f);
-  for (int64_t i = thread_index(); i < count; i += thread_count()) f(i, i + 1);
+  if (const int64_t i = thread_index(); i < count) f(i, i + 1);
 }
 
 // Lowers `first` to the first position at which `list` is not valid.
@@ -68,12 +71,13 @@ class Device : public Arguments {
 
   cudaStream_t stream() const { return stream_; }
 
-  // Kernels stride over the grid, so it can be capped.
   template <class... Parameters, class... Values>
   void launch(void (*kernel)(Parameters...), int64_t threads, const Values&... values) const {
     if (threads == 0) return;
-    const unsigned blocks = lesser<int64_t>(ceil_div(threads, kBlock), 1 << 22);
-    kernel<<<blocks, kBlock, 0, stream_>>>(values...);
+    const int64_t blocks = ceil_div(threads, kBlock);
+    require(blocks <= kMaxIndex, "this takes ", blocks, " CUDA blocks, but the limit is ",
+            kMaxIndex);
+    kernel<<<unsigned(blocks), kBlock, 0, stream_>>>(values...);
     check_cuda(cudaGetLastError());
   }
 

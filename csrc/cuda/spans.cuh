@@ -69,8 +69,7 @@ struct VisitSpans {
 // Calls f(span) on the first chunk of every segment, or on all later chunks.
 template <class T, Chunks kWhich, class F>
 void for_spans(Call& call, const SpanWork& work, const F& f) {
-  for_chunks<T, kWhich>(call, work.segments, work.width, work.width,
-                        VisitSpans<F>{f, work.order, work.width});
+  for_chunks<T, kWhich>(call, work.segments, work.width, VisitSpans<F>{f, work.order, work.width});
 }
 
 }  // namespace paddle_ops

@@ -6,22 +6,20 @@ namespace {
 
 // A square passes through shared memory, so that both its reads and its writes are coalesced.
 template <class Bits>
-__global__ void __launch_bounds__(kBlock) transpose_kernel(const Matrix out, const Matrix x) {
+__global__ void __launch_bounds__(kBlock, kResidentBlocks<float>)
+    transpose_kernel(const Matrix out, const Matrix x) {
   __shared__ Bits square[kWarp][kWarp + 1];  // The spare column avoids bank conflicts.
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
-  const int64_t across = ceil_div(x.width, kWarp), squares = across * ceil_div(x.rows, kWarp);
-  for (int64_t at = blockIdx.x; at < squares; at += gridDim.x) {
-    const int64_t row = at / across * kWarp, column = at % across * kWarp;
-    for (int i = warp; i < kWarp; i += kBlock / kWarp) {
-      if (row + i < x.rows && column + lane < x.width)
-        square[i][lane] = x.row<Bits>(row + i)[column + lane];
-    }
-    __syncthreads();
-    for (int i = warp; i < kWarp; i += kBlock / kWarp) {
-      if (column + i < x.width && row + lane < x.rows)
-        out.row<Bits>(column + i)[row + lane] = square[lane][i];
-    }
-    __syncthreads();
+  const int64_t across = ceil_div(x.width, kWarp);
+  const int64_t row = blockIdx.x / across * kWarp, column = blockIdx.x % across * kWarp;
+  UNROLL for (int step = 0; step < kWarp; step += kBlock / kWarp) {
+    if (const int i = step + warp; row + i < x.rows && column + lane < x.width)
+      square[i][lane] = x.row<Bits>(row + i)[column + lane];
+  }
+  __syncthreads();
+  UNROLL for (int step = 0; step < kWarp; step += kBlock / kWarp) {
+    if (const int i = step + warp; column + i < x.width && row + lane < x.rows)
+      out.row<Bits>(column + i)[row + lane] = square[lane][i];
   }
 }
 

@@ -17,7 +17,7 @@ struct ProjectRows {
   template <class AnyTeam>
   KERNEL_INLINE void operator()(const AnyTeam& team, int64_t begin, int64_t end) const {
     segments.for_entries(
-        first_row + begin, first_row + end, [&](int64_t row, const Segment& sequence) {
+        team, first_row + begin, first_row + end, [&](int64_t row, const Segment& sequence) {
           T* to = out.row<T>(row - first_row);
           const Range inside = window.taps_inside(row, sequence);
           if (!accumulate && x.stride == x.width && inside.end - inside.begin == window.length) {
@@ -51,7 +51,7 @@ struct GatherBlocks {
   template <class AnyTeam>
   KERNEL_INLINE void operator()(const AnyTeam& team, int64_t begin, int64_t end) const {
     const int64_t width = grad_x.width;
-    segments.for_entries(begin, end, [&](int64_t row, const Segment& sequence) {
+    segments.for_entries(team, begin, end, [&](int64_t row, const Segment& sequence) {
       const Range taps = mirrored.taps_inside(row, sequence);
       team.template columns<kTileRegisters>(width, [&]<int N>(Lanes<N>, int64_t c) {
         Vec<Acc<T>, N> sum{};

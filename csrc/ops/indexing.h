@@ -31,13 +31,14 @@ struct ListCoordinates {
   int32_t *major, *minor;
 
   KERNEL_INLINE void operator()(int64_t begin, int64_t end) const {
-    segments.for_parts(begin, end, [&](const Segment& segment, int64_t first, int64_t last) {
-      const bool is_slack = segment.index == segments.count;
-      for (int64_t e = first; e < last; ++e) {
-        major[order[e]] = is_slack ? 0 : segment.index;
-        minor[order[e]] = is_slack ? indices.limit : indices[e];
-      }
-    });
+    segments.for_parts(Alone{}, begin, end,
+                       [&](const Segment& segment, int64_t first, int64_t last) {
+                         const bool is_slack = segment.index == segments.count;
+                         for (int64_t e = first; e < last; ++e) {
+                           major[order[e]] = is_slack ? 0 : segment.index;
+                           minor[order[e]] = is_slack ? indices.limit : indices[e];
+                         }
+                       });
   }
 };
 

@@ -38,14 +38,14 @@ struct EncodeRows {
 
   template <class AnyTeam>
   KERNEL_INLINE void operator()(const AnyTeam& team, int64_t begin, int64_t end) const {
-    segments.for_entries(begin, end, [&](int64_t row, const Segment& sequence) {
+    segments.for_entries(team, begin, end, [&](int64_t row, const Segment& sequence) {
       const uint32_t position = row - sequence.begin + (starts ? starts[sequence.index] : start);
-      const T* from = x.row<T>(row);
       T* to = out.row<T>(row);
-      team.template columns<2>(x.width, [&]<int N>(Lanes<N>, int64_t c) {
-        const Vec<A, N> scaled = load<N>(from + c) * alpha;
-        store_result(out, to + c, table ? scaled + encoding<N>(position, c) * beta : scaled);
-      });
+      team.template read<2>(
+          x.row<T>(row), x.width, [&]<int N>(int64_t c, const Vec<A, N>& value) LAMBDA_INLINE {
+            const Vec<A, N> scaled = value * alpha;
+            store_result(out, to + c, table ? scaled + encoding<N>(position, c) * beta : scaled);
+          });
     });
   }
 };

@@ -14,7 +14,7 @@ struct FetchRows {
 
   template <class AnyTeam>
   KERNEL_INLINE void operator()(const AnyTeam& team, int64_t begin, int64_t end) const {
-    segments.for_entries(begin, end, [&](int64_t row, const Segment& sequence) {
+    segments.for_entries(team, begin, end, [&](int64_t row, const Segment& sequence) {
       const int64_t t = row - sequence.begin;
       DEVICE_ASSERT((length == kAny || t < length) &&
                     "paddle_ops: a sequence exceeds the padded length");

@@ -14,7 +14,7 @@ struct ConvolveRows {
 
   template <class AnyTeam>
   KERNEL_INLINE void operator()(const AnyTeam& team, int64_t begin, int64_t end) const {
-    segments.for_entries(begin, end, [&](int64_t row, const Segment& sequence) {
+    segments.for_entries(team, begin, end, [&](int64_t row, const Segment& sequence) {
       const Range taps = window.taps_inside(row, sequence);
       team.template columns<kTileRegisters>(x.width, [&]<int N>(Lanes<N>, int64_t c) {
         auto sum = bias ? load<N>(bias.row<T>(0) + c) : Vec<Acc<T>, N>{};
@@ -40,12 +40,13 @@ struct FilterTerms {
                                           int64_t end) const {
     Vec<Acc<T>, N> sum{};
     const int64_t shift = start + tap;
-    segments.for_parts(begin, end, [&](const Segment& sequence, int64_t first, int64_t last) {
-      last = lesser(last, sequence.end - shift);
-      for (int64_t row = greater(first, sequence.begin - shift); row < last; ++row) {
-        sum = sum + load<N>(grad.row<T>(row) + c) * load<N>(x.row<T>(row + shift) + c);
-      }
-    });
+    segments.for_parts(
+        Alone{}, begin, end, [&](const Segment& sequence, int64_t first, int64_t last) {
+          last = lesser(last, sequence.end - shift);
+          for (int64_t row = greater(first, sequence.begin - shift); row < last; ++row) {
+            sum = sum + load<N>(grad.row<T>(row) + c) * load<N>(x.row<T>(row + shift) + c);
+          }
+        });
     return sum;
   }
 };

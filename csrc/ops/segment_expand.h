@@ -17,7 +17,7 @@ struct ExpandRows {
 
   template <class AnyTeam>
   KERNEL_INLINE void operator()(const AnyTeam& team, int64_t begin, int64_t end) const {
-    segments.for_parts(begin, end, [&](const Segment& segment, int64_t first, int64_t last) {
+    segments.for_parts(team, begin, end, [&](const Segment& segment, int64_t first, int64_t last) {
       const Divisor<A> divisor(pooling, segment.length());
       const int64_t picked = pooling == Pooling::kFirst ? segment.begin : segment.end - 1;
       team.template columns<kRegisters>(out.width, [&]<int N>(Lanes<N>, int64_t c) {

@@ -39,6 +39,13 @@ class Function(torch.autograd.Function):
     call: ClassVar[Callable[..., Any]]
     tensor_positions: ClassVar[tuple[int, ...]]
 
+    def __init_subclass__(cls) -> None:
+        # Compiled autograd refuses a class method here.
+        def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+            return cls._backward(ctx, *grads)
+
+        cls.backward = staticmethod(backward)  # type: ignore[method-assign]
+
     @staticmethod
     def allocate(*args: Any, **kwargs: Any) -> Any:
         """The uninitialised result. Also serves as the fake kernel."""
@@ -101,7 +108,7 @@ class Function(torch.autograd.Function):
         return result
 
     @classmethod
-    def backward(cls, ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+    def _backward(cls, ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
         needs = ctx.needs_input_grad
         if grads[0] is None:
             return (None,) * len(needs)

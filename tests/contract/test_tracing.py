@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch._dynamo import compiled_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.func import functional_call
 
@@ -44,6 +45,19 @@ def test_what_no_graph_can_hold_runs_after_a_graph_break(row, device):
     case = Case(row, device=device)
     case.run = torch.compile(row.run, backend="aot_eager")
     case.assert_matches(case.results(), case.expected())
+
+
+@each_row()
+def test_compiled_autograd(row, device):
+    """The backward pass of an eager call, traced by itself."""
+    case = Case(row, device=device)
+    leaves = case.leaves()
+    result = case(*leaves)
+    backend = CompileCounterWithBackend("aot_eager")
+    with compiled_autograd._enable(torch.compile(backend=backend)):
+        result.backward(case.gradient_for(result))
+    assert backend.frame_count > 0
+    case.assert_matches([result, *(x.grad for x in leaves)], case.expected())
 
 
 def run_together(rows, compiler, **sample):

@@ -9,7 +9,6 @@ import signal
 import subprocess
 import sys
 import time
-from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -17,6 +16,7 @@ import torch
 ROOT = Path(__file__).resolve().parents[1]
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
 GPU_ONLY = "tests/contract/test_cuda.py"
+HUGE = "2_to_the_31 or huge_operand"  # These take tens of gigabytes, so they run one at a time.
 # Every kernel, without the tests that trip an assertion on purpose or need gigabytes.
 EVERY_KERNEL = ["-m", "not wiring", "-k", "cuda and not grid"]
 EVERY_KERNEL += ["--ignore=tests/contract", "--ignore=tests/examples"]
@@ -32,16 +32,18 @@ SANITIZER = ["compute-sanitizer", "--error-exitcode=1", "--tool"]
 OUR_KERNELS = ["--kernel-name", "kns=paddle_ops", "--kernel-name", "kns=DeviceRadixSort"]
 
 
-def steps(logs: Path, data: Path | None) -> dict[str, list[str]]:
-    tests = [*PYTEST, "-n", "4"] if find_spec("xdist") else PYTEST
+def steps(logs: Path, data: Path | None, workers: int) -> dict[str, list[str]]:
+    tests = [*PYTEST, "-n", str(workers), "--dist", "worksteal"]
     timing = [sys.executable, "-m", "benchmarks", "cuda", "--json", str(logs / "benchmarks.json")]
+    small = ["-k", f"not ({HUGE})"]
     return {
-        "kernels": [*tests, "-m", "not wiring"],
-        "streams": [*tests, GPU_ONLY],
-        "wiring": [*tests, "-m", "wiring", f"--ignore={GPU_ONLY}"],
-        "memcheck": [*SANITIZER, "memcheck", *OUR_KERNELS, *PYTEST, *EVERY_KERNEL],
+        "kernels": [*tests, *small, "-m", "not wiring"],
+        "streams": [*tests, *small, GPU_ONLY],
+        "sizes": [*PYTEST, "-k", HUGE, "tests/contract"],
+        "wiring": [*tests, *small, "-m", "wiring", f"--ignore={GPU_ONLY}"],
+        "memcheck": [*SANITIZER, "memcheck", *OUR_KERNELS, *tests, *EVERY_KERNEL],
         # initcheck must also see torch's kernels, which write our inputs.
-        "initcheck": [*SANITIZER, "initcheck", *PYTEST, "--no-fill", *EVERY_KERNEL],
+        "initcheck": [*SANITIZER, "initcheck", *tests, "--no-fill", *EVERY_KERNEL],
         "racecheck": [*SANITIZER, "racecheck", *OUR_KERNELS, *PYTEST, *SHARED_MEMORY],
         "benchmarks": [*timing, *(["--data", str(data.resolve())] if data else [])],
     }
@@ -73,7 +75,7 @@ def require_working_build() -> None:
 
 def run(name: str, command: list[str], log: Path, timeout: float) -> str:
     paths = filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])
-    env = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "OMP_WAIT_POLICY": "passive"}
     # Without torch's cache every tensor is an allocation of its own, whose bounds a sanitizer sees.
     if name.endswith("check"):
         env["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
@@ -95,19 +97,20 @@ def run(name: str, command: list[str], log: Path, timeout: float) -> str:
 
 
 def main() -> None:
-    names = list(steps(Path(), None))
+    names = list(steps(Path(), None, 1))
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--only", nargs="+", choices=names, default=names, help="the steps to run; default: all")
     add("--data", type=Path, help="a folder of real matrices for the benchmarks")
     add("--logs", type=Path, default=ROOT / "build/gpu-check", help="gets one log per step")
+    add("--workers", type=int, default=4, help="processes that run tests")
     add("--timeout", type=float, default=1800, help="seconds per step")
     args = parser.parse_args()
     require_working_build()
 
     args.logs.mkdir(parents=True, exist_ok=True)
     outcomes = {}
-    for name, command in steps(args.logs.resolve(), args.data).items():
+    for name, command in steps(args.logs.resolve(), args.data, args.workers).items():
         if name in args.only:
             log, start = args.logs / f"{name}.log", time.monotonic()
             outcomes[name] = run(name, command, log, args.timeout)

@@ -88,7 +88,7 @@ struct Team : TeamShape {
   }
 
   // Calls f(column, result_at(column)) in one lane for each column. All lanes call result_at, if
-  // need be for a column of another's, so that they can shuffle in it.
+  // need be for a column of another's, so that they can shuffle in it. Those results are dropped.
   template <class ResultAt, class F>
   KERNEL_INLINE void results(int64_t width, ResultAt result_at, F f) const {
     for (int64_t start = 0; start < width; start += N << column_bits) {

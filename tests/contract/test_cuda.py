@@ -230,6 +230,19 @@ def test_bad_indices_elsewhere_hit_an_assertion_that_names_the_cause(row_name, n
     assert f"paddle_ops: {cause}" in output and "illegal memory access" not in output
 
 
+def multiply_with_a_bad_index(row_name):
+    case = Case(BY_NAME[row_name], replace(SAMPLE))
+    case.inputs["csr"].pattern.indices[13] = 2**31 - 1
+    case()
+
+
+@pytest.mark.parametrize("row_name", ["matmul-operator", "sampled_matmul"])
+def test_no_lane_follows_the_bad_index_of_another(row_name):
+    output = fails_in_a_new_process(f"multiply_with_a_bad_index({row_name!r})")
+    assert "paddle_ops: an index is out of range" in output
+    assert "illegal memory access" not in output
+
+
 def capture(row_name):
     case, gradient, _ = warmed_up(BY_NAME[row_name])
     with torch.cuda.graph(torch.cuda.CUDAGraph()):

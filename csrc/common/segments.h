@@ -6,7 +6,8 @@
 namespace paddle_ops {
 
 // A long segment is reduced in chunks of this many entries, whose results are combined in order.
-// That balances the work and fixes the rounding, whatever the number of threads.
+// That balances the work and fixes the rounding, whatever the number of threads. CUDA's segment
+// loop evens its chunks out; see cuda/parts.cuh.
 inline constexpr int64_t kChunk = kOnGpu ? 128 : 1024;
 
 // The entries [begin, end) of segment `index`, or a chunk of them.

@@ -106,7 +106,7 @@ void launch_segment_loop(Call& call, const Gather& gather, const Epilogue& epilo
   using Loop = SegmentLoop<AnyReducer, Epilogue>;
   const int64_t slots = gather.segments.slots(), width = gather.source.width;
   if (width == 0) return;
-  // One allocation, since each costs as much as a small kernel.
+  // One allocation, since each goes through the dispatcher.
   const int64_t row_bytes = width * (sizeof(Acc<T>) + AnyReducer::kIsMax * sizeof(int32_t));
   auto* list = reinterpret_cast<Slot*>(call.scratch<char>(slots, sizeof(Slot) + row_bytes));
   auto* values = reinterpret_cast<Acc<T>*>(list + slots);

@@ -1,6 +1,6 @@
 """Routes for plain eager products, whose operands need no casting, copying or refusing.
 
-The layers of the general route take longer than a small product does on a GPU. Each function here
+The layers of the general route add a tenth to a product that takes 100 us. Each function here
 returns None for a call that it does not serve, and leaves all errors to that route.
 """
 
@@ -38,7 +38,7 @@ def _multiply(values: Tensor, dense: Tensor, pattern: Segments) -> Tensor:
 
 
 class PlainSpmm(torch.autograd.Function):
-    """`Spmm` without its options, which would add a third to the cost of recording a step."""
+    """`Spmm` without its options, which would add a tenth to a tiny training step."""
 
     @staticmethod
     def forward(ctx: Any, values: Tensor, dense: Tensor, pattern: Segments) -> Tensor:

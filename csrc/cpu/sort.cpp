@@ -5,6 +5,8 @@
 #include <functional>
 #include <numeric>
 
+#include "cpu/stages.h"
+
 namespace paddle_ops {
 namespace {
 
@@ -12,10 +14,31 @@ constexpr int kDigitBits = 8;    // More write positions than this many bits mak
 constexpr int kBucketBits = 11;  // A bucket of about this many bits of keys is sorted within L1.
 constexpr int kItemsAhead = 16;
 
-// Calls place(i, rank) for every i, ranked stably by bucket_of(i). Fills `starts[bucket]`.
-template <class BucketOf, class Place>
+template <class BucketOf>
+KERNEL_INLINE void count_buckets(int64_t begin, int64_t end, int32_t* counters,
+                                 BucketOf bucket_of) {
+  in_stages(begin, end, bucket_of, [=](int64_t, int64_t bucket) { ++counters[bucket]; });
+}
+
+// Stores item_at(i) in the next place of its bucket. `prefetches` is a constant.
+template <class BucketOf, class ItemAt, class Item>
+KERNEL_INLINE void distribute(int64_t begin, int64_t end, int32_t* next, BucketOf bucket_of,
+                              ItemAt item_at, Item* to, auto prefetches) {
+  in_stages(
+      begin, end, bucket_of,
+      [=](int64_t i, int64_t bucket) {
+        const int64_t rank = next[bucket]++;
+        if (prefetches)
+          prefetch<1>(to, rank + kItemsAhead);  // The hardware follows too few streams.
+        return std::pair(rank, item_at(i));
+      },
+      [=](int64_t, std::pair<int64_t, Item> ranked) { to[ranked.first] = ranked.second; });
+}
+
+// Sorts item_at(i) into `to`, stably by bucket_of(i). Fills `starts[bucket]`.
+template <class BucketOf, class ItemAt, class Item>
 void counting_sort(Call& call, int64_t count, int64_t buckets, int64_t* starts, BucketOf bucket_of,
-                   Place place) {
+                   ItemAt item_at, Item* to, auto prefetches) {
   // Every slice has its own counters, which must not outweigh the keys.
   Schedule slices(1 + count / buckets, 4.0 * count);
   slices.tasks = slices.workers;
@@ -23,15 +46,13 @@ void counting_sort(Call& call, int64_t count, int64_t buckets, int64_t* starts, 
   int32_t* counters = call.scratch<int32_t>(slices.tasks, stride);
   const auto for_slices = [&](auto f) {
     slices.run([&](int64_t task, int64_t) {
-      const auto local = f;
-      int32_t* own = counters + task * stride;
-      const int64_t end = slices.start(task + 1, count);
-      for (int64_t i = slices.start(task, count); i < end; ++i) local(i, own);
+      f(slices.start(task, count), slices.start(task + 1, count), counters + task * stride);
     });
   };
 
   std::fill_n(counters, slices.tasks * stride, 0);
-  for_slices([=](int64_t i, int32_t* own) { ++own[bucket_of(i)]; });
+  for_slices(
+      [=](int64_t begin, int64_t end, int32_t* own) { count_buckets(begin, end, own, bucket_of); });
   int32_t total = 0;
   for (int64_t bucket = 0; bucket < buckets; ++bucket) {
     starts[bucket] = total;
@@ -39,7 +60,9 @@ void counting_sort(Call& call, int64_t count, int64_t buckets, int64_t* starts, 
       total += std::exchange(counters[task * stride + bucket], total);
     }
   }
-  for_slices([=](int64_t i, int32_t* own) { place(i, own[bucket_of(i)]++); });
+  for_slices([=](int64_t begin, int64_t end, int32_t* own) {
+    distribute(begin, end, own, bucket_of, item_at, to, prefetches);
+  });
 }
 
 template <class Key>
@@ -56,13 +79,13 @@ struct Runs {
   // the new count. Rewriting the current run at every item avoids a branch on the data.
   template <class ItemAt>
   int64_t write(ItemAt item_at, int64_t begin, int64_t end, int64_t runs) const {
-    for (int64_t i = begin, previous = -1; i < end; ++i) {
-      const auto item = item_at(i);
+    int64_t previous = -1;
+    in_stages(begin, end, item_at, [&](int64_t i, auto item) {
       runs += int64_t(item.key) != std::exchange(previous, item.key);
       order[i] = item.label;
       distinct[runs - 1] = item.key;
       offsets[runs] = i + 1;
-    }
+    });
     return runs;
   }
 };
@@ -73,9 +96,10 @@ void sort_digit(const Item<Key>* from, Item<Key>* to, int64_t count, int shift, 
   const Key mask = (1 << bits) - 1;
   int32_t next[1 << kDigitBits];
   std::fill_n(next, mask + 1, 0);
-  for (int64_t i = 0; i < count; ++i) ++next[from[i].key >> shift & mask];
+  const auto digit_of = [=](int64_t i) -> int64_t { return from[i].key >> shift & mask; };
+  count_buckets(0, count, next, digit_of);
   std::exclusive_scan(next, next + mask + 1, next, 0);
-  for (int64_t i = 0; i < count; ++i) to[next[from[i].key >> shift & mask]++] = from[i];
+  distribute(0, count, next, digit_of, [=](int64_t i) { return from[i]; }, to, std::false_type{});
 }
 
 // Only the pass over the top bits moves items between cores. Its buckets are then sorted on their
@@ -91,19 +115,21 @@ int64_t sort_and_group(Call& call, const Index* keys, Indices labels, int64_t co
   std::vector<int64_t> starts(buckets + 1, count), runs_before(buckets + 1, 0);
   counting_sort(
       call, count, buckets, starts.data(), [=](int64_t i) { return int64_t(keys[i]) >> low; },
-      [=](int64_t i, int32_t rank) {
-        prefetch<1>(items, rank + kItemsAhead);  // The hardware follows too few streams.
-        items[rank] = {Key(keys[i]), int32_t(labels[i])};
-      });
+      [=](int64_t i) { return Item<Key>{Key(keys[i]), int32_t(labels[i])}; }, items,
+      std::true_type{});
 
   // Each worker sorts all its buckets through one spare, which so stays in its cache.
   int64_t largest = 0;
   for (int64_t b = 0; b < buckets; ++b) largest = greater(largest, starts[b + 1] - starts[b]);
-  const Schedule schedule(lesser(buckets, ceil_div(count, largest) * 2), 8.0 * count);
+  const Schedule schedule(lesser(buckets, ceil_div(count, largest) * 2), 32.0 * count);
   Item<Key>* spares = call.scratch<Item<Key>>(schedule.workers, largest);
+  const auto first_of = [&](int64_t task) {
+    const int64_t share = schedule.start(task, count);
+    return first_where(0, buckets, [&](int64_t b) { return starts[b] >= share; });
+  };
   const auto for_buckets = [&](auto f) {
     schedule.run([&](int64_t task, int64_t worker) {
-      for (int64_t b = schedule.start(task, buckets); b < schedule.start(task + 1, buckets); ++b)
+      for (int64_t b = first_of(task), stop = first_of(task + 1); b < stop; ++b)
         f(b, starts[b], starts[b + 1], worker);
     });
   };
@@ -167,7 +193,7 @@ void compress_keys(Call& call, Indices major, const int32_t* minor, int64_t coun
                    int32_t* indices, int32_t* order) {
   counting_sort(
       call, count, major.limit, offsets, [=](int64_t i) { return major.data[i]; },
-      [=](int64_t i, int32_t rank) { order[rank] = i; });
+      [](int64_t i) { return int32_t(i); }, order, std::false_type{});
   parallel_ranges(count, 4, [=](int64_t begin, int64_t end) {
     for (int64_t e = begin; e < end; ++e) indices[e] = minor[order[e]];
   });

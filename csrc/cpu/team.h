@@ -15,7 +15,7 @@ struct Team : Alone {
   template <int kRegisters = 1, class F>
   KERNEL_INLINE void columns(int64_t width, F f) const {
     int64_t column = 0;
-    const auto sweep = [&]<int N>(Lanes<N> lanes) {
+    const auto sweep = [&]<int N>(Lanes<N> lanes) LAMBDA_INLINE {
       for (; column + N <= width; column += N) f(lanes, column);
     };
     if constexpr (kRegisters > 4) sweep(Lanes<kRegisters * kLanes>{});

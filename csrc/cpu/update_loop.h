@@ -1,7 +1,8 @@
 // The segment loop for an epilogue that updates scattered rows of its own, as an optimizer does.
 //
 // Reducing a block first waits for the source's rows and for the epilogue's in turn. Summing each
-// short segment as it is needed keeps both kinds of load in flight together.
+// short segment as it is needed keeps both kinds of load in flight together. The processor looks
+// only so many instructions ahead for them, so every instruction in this loop costs bandwidth.
 #pragma once
 
 #include "cpu/segment_loop.h"
@@ -10,49 +11,89 @@ namespace paddle_ops {
 
 inline constexpr int64_t kSegmentsAhead = 12, kEntriesAhead = 24;
 
-// One segment's sum, as the epilogue sees it.
-template <class T, class Epilogue>
+template <class Epilogue>
+KERNEL_INLINE auto later_rows(const Epilogue& epilogue, const Segment& segment, int64_t count) {
+  return epilogue.rows_of(lesser(segment.index + kSegmentsAhead, count - 1));
+}
+
+// One short segment's sum, as the epilogue sees it. `kStrip` columns divide the width, unless 0.
+template <class T, int kStrip, class Epilogue>
 struct SumOnDemand : Team<T> {
   const Gather& gather;
   const Epilogue& epilogue;
-  Segment segment;
-  const Acc<T>* finished;  // The sum of a long segment, which the tile kernels have formed.
+  Segment segment;  // Not empty.
 
   template <class F>
   KERNEL_INLINE void for_each(F f) const {
-    const int64_t later = lesser(segment.index + kSegmentsAhead, gather.segments.count - 1);
-    this->template columns<4>(gather.source.width, [&]<int N>(Lanes<N>, int64_t c) {
-      epilogue.template prefetch<N>(later, c);
-      f(c, finished ? load<N>(finished + c) : sum<N>(c));
-    });
+    const auto later = later_rows(epilogue, segment, gather.segments.count);
+    const auto take = [&]<int N>(Lanes<N>, int64_t c) LAMBDA_INLINE {
+      constexpr int kLine = lesser<int>(N, 64 / sizeof(Acc<T>));
+      Vec<Acc<T>, kLine> sums[N / kLine] = {};
+      int64_t e = segment.begin;
+      do {
+        const T* next = source_at(lesser(e + kEntriesAhead, gather.segments.entries - 1), c);
+        const T* row = source_at(e, c);
+        prefetch<N * sizeof(T), Prefetch::kToL2>(next, 0);
+        UNROLL for (int i = 0; i < N / kLine; ++i) sums[i] = sums[i] + load<kLine>(row + i * kLine);
+      } while (++e < segment.end);
+      UNROLL for (int i = 0; i < N / kLine; ++i) {
+        later.prefetch_line(c + i * kLine);
+        f(c + i * kLine, sums[i]);
+      }
+    };
+    if constexpr (kStrip == 0) {
+      this->template columns<4>(gather.source.width, take);
+    } else {
+      int64_t c = 0;
+      do take(Lanes<kStrip>{}, c);
+      while ((c += kStrip) < gather.source.width);
+    }
   }
 
-  template <int N>
-  KERNEL_INLINE Vec<Acc<T>, N> sum(int64_t c) const {
-    Vec<Acc<T>, N> total{};
-    for (int64_t e = segment.begin; e < segment.end; ++e) {
-      const int64_t later = lesser(e + kEntriesAhead, gather.segments.entries - 1);
-      prefetch<N * sizeof(T), Prefetch::kToL2>(gather.source.row<T>(gather.rows[later]), c);
-      total = total + load<N>(gather.source.row<T>(gather.rows[e]) + c);
-    }
-    return total;
+  KERNEL_INLINE const T* source_at(int64_t entry, int64_t column) const {
+    return in_register(gather.source.row<T>(gather.rows[entry]) + column);
   }
 };
+
+// With a strip, the gather has indices and the epilogue is plain. Saying so drops their tests.
+template <class T, int kStrip, class Epilogue>
+[[gnu::flatten]] void update_short_segments(const Block& block, const Gather& gather,
+                                            const Epilogue& epilogue) {
+  // Copies cannot alias the stores, so they stay in registers.
+  const Epilogue local = kStrip ? epilogue.as_plain() : epilogue;
+  const Gather terms = gather;
+  if (kStrip && !terms.rows) __builtin_unreachable();
+  for (int64_t s = block.first, last = block.last; s < last; ++s) {
+    const Segment segment = terms.segments[s];
+    if (segment.length() > 0)
+      local(segment, SumOnDemand<T, kStrip, Epilogue>{{}, terms, local, segment});
+  }
+}
+
+// The version with the widest strip that serves.
+template <class T, int kStrip = 8 * Team<T>::kLanes, class Epilogue>
+auto choose_update(const Gather& gather, const Epilogue& epilogue) {
+  if constexpr (kStrip == Team<T>::kLanes) {
+    return update_short_segments<T, 0, Epilogue>;
+  } else {
+    return gather.rows && epilogue.is_plain() && gather.source.width % kStrip == 0
+               ? update_short_segments<T, kStrip, Epilogue>
+               : choose_update<T, kStrip / 2>(gather, epilogue);
+  }
+}
 
 // Columns that fill no register would each take another walk over the entries, so rows that have
 // them go through the ordinary loop.
 template <class T, class Epilogue>
 struct Prefetching {
   Epilogue epilogue;
-  int64_t last_segment;
+  int64_t segment_count;
 
   template <class Row>
   KERNEL_INLINE void operator()(const Segment& segment, const Row& row) const {
-    constexpr int kPerLine = 64 / sizeof(T);
-    const int64_t later = lesser(segment.index + kSegmentsAhead, last_segment);
-    for (int64_t c = 0; c < row.width; c += kPerLine)
-      epilogue.template prefetch<kPerLine>(later, c);
-    if (row.width > 1) epilogue.template prefetch<1>(later, row.width - 1);  // Rows straddle lines.
+    const auto later = later_rows(epilogue, segment, segment_count);
+    for (int64_t c = 0; c < row.width; c += 64 / sizeof(Acc<T>)) later.prefetch_line(c);
+    if (row.width > 1) later.prefetch_line(row.width - 1);  // Rows straddle lines.
     epilogue(segment, row);
   }
 };
@@ -60,18 +101,16 @@ struct Prefetching {
 // Calls epilogue(segment, sum) for every segment. The gather has checked indices and no weights.
 template <class T, class Epilogue>
 void update_segments(Call& call, const Gather& gather, const Epilogue& epilogue) {
-  if (gather.source.width % Team<T>::kLanes) {
-    const Prefetching<T, Epilogue> prefetching{epilogue, gather.segments.count - 1};
+  const int64_t width = gather.source.width;
+  if (width % Team<T>::kLanes) {
+    const Prefetching<T, Epilogue> prefetching{epilogue, gather.segments.count};
     return reduce_segments<T, Reduction::kSum>(call, gather, prefetching);
   }
+  const auto update_short = choose_update<T>(gather, epilogue);
   const auto finish = [&](const Block& block, int64_t, int64_t) {
-    const Epilogue local = epilogue;
-    const Gather terms = gather;
-    const Acc<T>* finished = block.values.row<Acc<T>>(0);
-    for (int64_t s = block.first, last = block.last; s < last; ++s) {
-      const Segment segment = terms.segments[s];
-      local(segment, SumOnDemand<T, Epilogue>{{}, terms, local, segment, finished});
-    }
+    if (!block.values) return update_short(block, gather, epilogue);
+    const Reduced<T, Reduction::kSum> long_sum{{}, block.values.row<Acc<T>>(0), {}, 0, width};
+    epilogue(gather.segments[block.first], long_sum);
   };
   const Sink sink{.finish = finish, .takes_slabs = false, .sums_itself = true};
   run_segment_loop<T>(call, gather, Reduction::kSum, sink, {});

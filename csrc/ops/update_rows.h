@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <tuple>
 
 #include "ops/make_gather.h"
 #include "ops/update_rules.h"
@@ -11,6 +12,7 @@ namespace paddle_ops {
 template <class T, class Rule>
 struct UpdateRow {
   using A = Acc<T>;
+  static constexpr bool kIsRowwise = std::is_same_v<Rule, RowwiseAdagrad<A>>;
   Rule rule;
   Matrix table;
   IndexList<int64_t> rows;  // The table row of each segment.
@@ -26,7 +28,7 @@ struct UpdateRow {
     const auto regularized = [&](const auto& g, const auto& p) {
       return l2 != 0 ? g * sign + p * l2 : g * sign;
     };
-    const auto step_with = [&](const auto& row_rule) {
+    const auto step_with = [&](const auto& row_rule) LAMBDA_INLINE {
       gradient.for_each([&]<int N>(int64_t c, const Vec<A, N>& g) LAMBDA_INLINE {
         if (kUntouched && !decays() && row_rule.template is_at_rest<N>(row, c)) return;
         Vec<A, N> p = load<N>(to + c);
@@ -37,7 +39,7 @@ struct UpdateRow {
         store(to + c, p);
       });
     };
-    if constexpr (std::is_same_v<Rule, RowwiseAdagrad<A>>) {
+    if constexpr (kIsRowwise) {
       A squares = 0;
       gradient.for_each([&]<int N>(int64_t c, const Vec<A, N>& g) {
         const Vec<A, N> whole = regularized(g, load<N>(to + c));
@@ -55,18 +57,30 @@ struct UpdateRow {
   }
 
 #ifndef __CUDACC__
-  // Starts loading N columns of all that the segment will update.
-  template <int N>
-  KERNEL_INLINE void prefetch(int64_t segment, int64_t c) const {
-    const int64_t row = rows.data[segment];
-    paddle_ops::prefetch<N * sizeof(T), Prefetch::kToL2>(table.row<T>(row), c);
-    for (const Matrix& state : rule.states()) {
-      if constexpr (std::is_same_v<Rule, RowwiseAdagrad<A>>) {
-        paddle_ops::prefetch<1, Prefetch::kToL2>(state.row<A>(row), 0);
-      } else if (state) {
-        paddle_ops::prefetch<N * sizeof(A), Prefetch::kToL2>(state.row<A>(row), c);
+  // The common options as constants, with which the compiler drops their tests from the loop.
+  KERNEL_INLINE bool is_plain() const { return sign == 1 && l2 == 0 && !rounds_stochastically; }
+  KERNEL_INLINE UpdateRow as_plain() const { return {rule, table, rows, 1, 0, shrink, false, 0}; }
+
+  // What a segment's update will touch.
+  struct Rows {
+    const T* of_table;
+    const A* of_states[std::tuple_size_v<decltype(rule.states())>];
+
+    KERNEL_INLINE void prefetch_line(int64_t c) const {
+      prefetch<1, Prefetch::kToL2>(of_table, c);
+      UNROLL for (const A* state : of_states) {
+        if (!std::is_same_v<Rule, Sgd<A>> || state)
+          prefetch<1, Prefetch::kToL2>(state, kIsRowwise ? 0 : c);
       }
     }
+  };
+
+  KERNEL_INLINE Rows rows_of(int64_t segment) const {
+    const int64_t row = rows.data[segment];
+    const auto of = [&](auto... states) {
+      return Rows{in_register(table.row<T>(row)), {in_register(states.template row<A>(row))...}};
+    };
+    return std::apply(of, rule.states());
   }
 #endif
 };

@@ -96,6 +96,7 @@ def both_gradients(
     if dense.is_cpu and dense.shape[-1] * dense.element_size() >= _FUSED_ROW_BYTES:
         segment_dot_out(by_values, by_dense, row_major(dense), *transpose, None, True, None)
     else:
-        sample_into(by_values, transpose[0], dense, None, True, *pattern)
+        # In this order, each pass finds an operand of the one before in the cache.
         segment_sum_out(by_dense, *transpose, None, True, Pooling.SUM, 0.0, None, None)
+        sample_into(by_values, transpose[0], dense, None, True, *pattern)
     return by_values, by_dense

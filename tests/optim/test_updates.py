@@ -59,6 +59,13 @@ def test_steps_follow_torch(setting, lazy, device):
         follow_torch(setting, parameter(9, width, dtype=dtype, device=device), lazy)
 
 
+@pytest.mark.parametrize("setting", ["sgd", *STATEFUL])
+def test_rows_of_any_number_of_whole_registers(setting, device):
+    for dtype, width in itertools.product(DTYPES, [24, 48, 96, 192, 256]):
+        table = exact(9, width + 3, dtype=dtype, device=device)[:, 1:-2]
+        follow_torch(setting, table.requires_grad_(), lazy=True)
+
+
 @pytest.mark.parametrize("setting", STATEFUL)
 def test_shapes_and_strides(setting, device):
     tables = [exact(9, *row, device=device) for row in [(), (0,), (1,), (2, 3), (300,)]]
@@ -67,16 +74,18 @@ def test_shapes_and_strides(setting, device):
         follow_torch(setting, table.requires_grad_(), lazy=False)
 
 
+@pytest.mark.parametrize(("sign", "decay"), [(1, 0), (-1, 0.25)])
 @pytest.mark.parametrize("lazy", [True, False])
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_rowwise_adagrad(dtype, lazy, device):
-    for width in [*WIDTHS, 1, 300]:
+def test_rowwise_adagrad(dtype, lazy, sign, decay, device):
+    options = {"rowwise": True, "lazy": lazy, "maximize": sign < 0, "weight_decay": decay}
+    for width in [*WIDTHS, 1, 256, 300]:
         param = parameter(9, width, dtype=dtype, device=device)
-        optimizer = ours("adagrad-decay", [param], rowwise=True, lazy=lazy)
+        optimizer = ours("adagrad-decay", [param], **options)
         sums = torch.zeros(9, dtype=torch.float64)
         for rows in [*BATCHES, None]:
             before = param.detach().cpu().double().clone()
-            grad = -set_rows(param, range(9) if rows is None else rows) + 0.25 * before
+            grad = sign * set_rows(param, range(9) if rows is None else rows) + decay * before
             if rows is None:
                 param.grad = param.grad.to_dense()
             elif lazy:

@@ -138,6 +138,17 @@ def test_merge_sorts_rows_of_any_height(height, device):
             assert_rounded_once(merged.values, expected)
 
 
+@pytest.mark.parametrize("start", [0, 450_000, 900_000])
+def test_merge_sorts_rows_that_crowd_into_a_part_of_the_height(start, device):
+    """Most of the sort's buckets stay empty, and one holds over half of the rows."""
+    count = 303 if EMULATED else 60_003
+    rows, values = start + (torch.rand(count) ** 8 * 99_000).long(), exact(count)
+    distinct, inverse = rows.unique(return_inverse=True)
+    merged = SelectedRows(rows, values, 1_000_000).to(device).merge()
+    assert torch.equal(merged.rows.cpu(), distinct)
+    assert_rounded_once(merged.values, reference.rows_to_dense(inverse, values, len(distinct)))
+
+
 @pytest.mark.parametrize("step", [1, 0, -1], ids=["rising", "repeated", "falling"])
 def test_merge_notices_one_flaw_in_rows_that_are_otherwise_merged(step, device):
     count = 600 if EMULATED else 60_000

@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 SOURCES := setup.py pyproject.toml $(wildcard csrc/*.cpp csrc/*/*)
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: build demo test lint benchmark sanitize dist-check gpu-check ptx-report clean
+.PHONY: build demo test lint benchmark sanitize emulated-avx512 dist-check gpu-check ptx-report clean
 
 build: $(VENV)/built
 
@@ -35,14 +35,14 @@ lint: build
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(filter csrc/%,$(SOURCES))
+	$(BIN)/clang-format --dry-run --Werror $(filter csrc/%,$(SOURCES)) tools/*.h
 
 benchmark: build
 	$(BIN)/python -m pip install --quiet matplotlib torch_geometric
 	$(BIN)/python -m benchmarks cpu $(ARGS)
 
-sanitize: build
-	bash tools/sanitize.sh $(ARGS)
+sanitize emulated-avx512: build
+	bash tools/test_special_build.sh $@ $(ARGS)
 
 dist-check: build
 	bash tools/dist_check.sh

@@ -1,7 +1,7 @@
 """Builds one CPU library per instruction set, a CUDA library if nvcc is there, and a build report.
 
 PADDLE_OPS_CUDA=1 insists on the CUDA library, and PADDLE_OPS_CUDA=0 leaves it out.
-PADDLE_OPS_SANITIZE=1 is for `make sanitize`.
+PADDLE_OPS_TEST_BUILD is for `make sanitize` and `make emulated-avx512`.
 """
 
 import os
@@ -27,6 +27,10 @@ INSTRUCTION_SETS: dict[str, list[str]] = {"baseline": []}
 if platform.machine() == "x86_64":
     INSTRUCTION_SETS |= {"avx2": AVX2_FLAGS, "avx512": AVX512_FLAGS}
 SANITIZER_FLAGS = ["-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+TEST_BUILD = os.environ.get("PADDLE_OPS_TEST_BUILD")
+if TEST_BUILD == "emulated-avx512":
+    emulation = ["-O1", "-include", str(Path("tools/emulated_avx512.h").resolve())]
+    INSTRUCTION_SETS = {"avx2": AVX2_FLAGS + emulation}
 DEFAULT_ARCHITECTURES = "7.5 8.0 9.0+PTX"
 
 
@@ -57,7 +61,7 @@ def kernel_library(name: str, sources: str, flags: dict[str, list[str]]) -> Exte
 
 
 def cpu_library(name: str, flags: list[str]) -> Extension:
-    checks = SANITIZER_FLAGS if os.environ.get("PADDLE_OPS_SANITIZE") == "1" else []
+    checks = SANITIZER_FLAGS if TEST_BUILD == "sanitize" else []
     library = kernel_library(
         f"_cpu_{name}", "cpu/*.cpp", {"cxx": COMMON_FLAGS + HOST_FLAGS + flags + checks}
     )

@@ -76,7 +76,8 @@ __m256i narrow_to_halves(__m512 wide) {
 
 #define __AVX512F__ 1
 #define __AVX512BW__ 1
-#define asm(...)  // Only hints, but no register here holds 64 bytes.
+// The kernels' asm statements only pin values to registers, and AVX2 has none of 64 bytes.
+#define asm(...)
 
 #define _mm512_set1_epi32(x) __m512i(emulated::Words{} + uint32_t(x))
 #define _mm512_slli_epi32(x, bits) __m512i(emulated::Words(x) << (bits))

@@ -28,8 +28,8 @@ KERNEL_INLINE void distribute(int64_t begin, int64_t end, int32_t* next, BucketO
       begin, end, bucket_of,
       [=](int64_t i, int64_t bucket) {
         const int64_t rank = next[bucket]++;
-        if (prefetches)
-          prefetch<1>(to, rank + kItemsAhead);  // The hardware follows too few streams.
+        // The hardware follows too few streams.
+        if (prefetches) prefetch<1>(to, rank + kItemsAhead);
         return std::pair(rank, item_at(i));
       },
       [=](int64_t, std::pair<int64_t, Item> ranked) { to[ranked.first] = ranked.second; });
@@ -118,7 +118,8 @@ int64_t sort_and_group(Call& call, const Index* keys, Indices labels, int64_t co
       [=](int64_t i) { return Item<Key>{Key(keys[i]), int32_t(labels[i])}; }, items,
       std::true_type{});
 
-  // Each worker sorts all its buckets through one spare, which so stays in its cache.
+  // Each worker sorts all its buckets through one spare, which stays in its cache. A huge bucket
+  // means few workers, so that their spares hold no more than a few times the items.
   int64_t largest = 0;
   for (int64_t b = 0; b < buckets; ++b) largest = greater(largest, starts[b + 1] - starts[b]);
   const Schedule schedule(lesser(buckets, ceil_div(count, largest) * 2), 32.0 * count);
@@ -147,6 +148,7 @@ int64_t sort_and_group(Call& call, const Index* keys, Indices labels, int64_t co
   });
   std::partial_sum(runs_before.begin(), runs_before.end(), runs_before.begin());
   for_buckets([&](int64_t bucket, int64_t begin, int64_t end, int64_t) {
+    // A copy cannot alias the stores.
     Runs{runs}.write([=](int64_t i) { return items[i]; }, begin, end, runs_before[bucket]);
   });
   return runs_before.back();

@@ -16,8 +16,9 @@ KERNEL_INLINE auto later_rows(const Epilogue& epilogue, const Segment& segment, 
   return epilogue.rows_of(lesser(segment.index + kSegmentsAhead, count - 1));
 }
 
-// One short segment's sum, as the epilogue sees it. `kStrip` columns divide the width, unless 0.
-template <class T, int kStrip, class Epilogue>
+// One short segment's sum, as the epilogue sees it. Each walk over the entries sums `kColumns`, of
+// which the width is a positive multiple. A `kColumns` of 0 serves any width.
+template <class T, int kColumns, class Epilogue>
 struct SumOnDemand : Team<T> {
   const Gather& gather;
   const Epilogue& epilogue;
@@ -41,12 +42,12 @@ struct SumOnDemand : Team<T> {
         f(c + i * kLine, sums[i]);
       }
     };
-    if constexpr (kStrip == 0) {
+    if constexpr (kColumns == 0) {
       this->template columns<4>(gather.source.width, take);
     } else {
       int64_t c = 0;
-      do take(Lanes<kStrip>{}, c);
-      while ((c += kStrip) < gather.source.width);
+      do take(Lanes<kColumns>{}, c);
+      while ((c += kColumns) < gather.source.width);
     }
   }
 
@@ -55,35 +56,34 @@ struct SumOnDemand : Team<T> {
   }
 };
 
-// With a strip, the gather has indices and the epilogue is plain. Saying so drops their tests.
-template <class T, int kStrip, class Epilogue>
+// With `kColumns`, the gather has indices and the epilogue is plain. Saying so drops their tests.
+template <class T, int kColumns, class Epilogue>
 [[gnu::flatten]] void update_short_segments(const Block& block, const Gather& gather,
                                             const Epilogue& epilogue) {
   // Copies cannot alias the stores, so they stay in registers.
-  const Epilogue local = kStrip ? epilogue.as_plain() : epilogue;
+  const Epilogue local = kColumns ? epilogue.as_plain() : epilogue;
   const Gather terms = gather;
-  if (kStrip && !terms.rows) __builtin_unreachable();
+  if (kColumns && !terms.rows) __builtin_unreachable();
   for (int64_t s = block.first, last = block.last; s < last; ++s) {
     const Segment segment = terms.segments[s];
     if (segment.length() > 0)
-      local(segment, SumOnDemand<T, kStrip, Epilogue>{{}, terms, local, segment});
+      local(segment, SumOnDemand<T, kColumns, Epilogue>{{}, terms, local, segment});
   }
 }
 
-// The version with the widest strip that serves.
-template <class T, int kStrip = 8 * Team<T>::kLanes, class Epilogue>
+// The version that takes the fewest walks.
+template <class T, int kColumns = 8 * Team<T>::kLanes, class Epilogue>
 auto choose_update(const Gather& gather, const Epilogue& epilogue) {
-  if constexpr (kStrip == Team<T>::kLanes) {
+  if constexpr (kColumns == Team<T>::kLanes) {
     return update_short_segments<T, 0, Epilogue>;
   } else {
-    return gather.rows && epilogue.is_plain() && gather.source.width % kStrip == 0
-               ? update_short_segments<T, kStrip, Epilogue>
-               : choose_update<T, kStrip / 2>(gather, epilogue);
+    return gather.rows && epilogue.is_plain() && gather.source.width % kColumns == 0
+               ? update_short_segments<T, kColumns, Epilogue>
+               : choose_update<T, kColumns / 2>(gather, epilogue);
   }
 }
 
-// Columns that fill no register would each take another walk over the entries, so rows that have
-// them go through the ordinary loop.
+// The epilogue for the ordinary loop.
 template <class T, class Epilogue>
 struct Prefetching {
   Epilogue epilogue;
@@ -102,7 +102,8 @@ struct Prefetching {
 template <class T, class Epilogue>
 void update_segments(Call& call, const Gather& gather, const Epilogue& epilogue) {
   const int64_t width = gather.source.width;
-  if (width % Team<T>::kLanes) {
+  // Columns that fill no register would each take another walk over the entries.
+  if (width == 0 || width % Team<T>::kLanes) {
     const Prefetching<T, Epilogue> prefetching{epilogue, gather.segments.count};
     return reduce_segments<T, Reduction::kSum>(call, gather, prefetching);
   }

@@ -59,7 +59,11 @@ struct UpdateRow {
 #ifndef __CUDACC__
   // The common options as constants, with which the compiler drops their tests from the loop.
   KERNEL_INLINE bool is_plain() const { return sign == 1 && l2 == 0 && !rounds_stochastically; }
-  KERNEL_INLINE UpdateRow as_plain() const { return {rule, table, rows, 1, 0, shrink, false, 0}; }
+  KERNEL_INLINE UpdateRow as_plain() const {
+    UpdateRow plain = *this;
+    plain.sign = 1, plain.l2 = 0, plain.rounds_stochastically = false;
+    return plain;
+  }
 
   // What a segment's update will touch.
   struct Rows {

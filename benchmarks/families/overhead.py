@@ -45,7 +45,7 @@ def jobs(setup: Setup) -> Iterator[Job]:
     matrix = paddle_ops.SparseMatrix.from_dense(setup.randn(ROWS, ROWS).triu())
     kernel, segments, pattern = _kernels(x), Segments(offsets), matrix.pattern
     window, unmasked = (offsets, -1, LENGTH), (None, True)
-    entries, summed = (x, *pattern[:3]), (*unmasked, Pooling.SUM, 0.0, None, None)
+    entries, summed = (x, *pattern[:3]), (*unmasked, Pooling.SUM, 0.0, None)
     yield _job(
         "context_projection",
         lambda: paddle_ops.context_projection(x, offsets, context_length=LENGTH),

@@ -32,6 +32,16 @@ class Call : public Device {
     return prepare_result(output(name, tensor, shape), tensor.element_size());
   }
 
+  template <class T>
+  T* result_array(const char* name, const Tensor& tensor) {
+    return prepared(output_array<T>(name, tensor, {}), tensor.numel());
+  }
+
+  template <class Index>
+  Index* index_output(const char* name, const Tensor& tensor, int64_t count) {
+    return prepared(Device::index_output<Index>(name, tensor, count), count);
+  }
+
   Segments segments(const char* name, const Tensor& offsets, int64_t entries,
                     Slack slack = Slack::kRefused, Report report = Report::kInKernel) {
     const int64_t* data = index_array<int64_t>(name, offsets);
@@ -59,6 +69,13 @@ class Call : public Device {
   // Where each of `count` entries stands in the caller's order.
   Indices order(const OptionalTensor& tensor, int64_t count, Report report = Report::kInKernel) {
     return tensor ? indices("order", *tensor, count, count, report) : Indices{};
+  }
+
+ private:
+  template <class T>
+  static T* prepared(T* data, int64_t count) {
+    prepare_result({data, 1, count, count}, sizeof(T));
+    return data;
   }
 };
 

@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <memory>
 
 #include "common/arguments.h"
 #include "common/segments.h"
@@ -18,6 +19,9 @@ class Device : public Arguments {
 
   template <class T>
   T* scratch(int64_t rows, int64_t width = 1) {
+    if (const double bytes = double(rows) * width * sizeof(T); 0 < bytes && bytes <= kSmallBytes) {
+      return static_cast<T*>(small_scratch_.emplace_back(operator new(bytes, kLine)).get());
+    }
     T* memory = Arguments::scratch<T>(rows, width);
     prepare_to_fill(memory, rows * width * sizeof(T));
     return memory;
@@ -94,7 +98,14 @@ class Device : public Arguments {
 #endif
   }
 
-  static constexpr int64_t kRowOverhead = 16;  // What starting a row costs, in elements.
+  static constexpr int64_t kRowOverhead = 16;       // What starting a row costs, in elements.
+  static constexpr int64_t kSmallBytes = 64 << 10;  // Not worth the microseconds of a tensor.
+
+  static constexpr std::align_val_t kLine{64};
+  struct Free {
+    void operator()(void* memory) const { operator delete(memory, kLine); }
+  };
+  std::vector<std::unique_ptr<void, Free>> small_scratch_;
 };
 
 }  // namespace paddle_ops

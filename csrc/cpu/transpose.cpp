@@ -1,5 +1,5 @@
-// Copies a matrix into its transpose, so that kernels can read column-major operands by rows.
-#include "common/backend.h"
+// Transposed copies on the CPU.
+#include "common/transpose.h"
 
 namespace paddle_ops {
 namespace {
@@ -23,9 +23,9 @@ KERNEL_INLINE void transpose_square(const Matrix& out, const Matrix& x, int64_t 
 }
 
 template <class Bits, int N = lesser(16, kRegisterLanes<Bits>)>
-void transpose(const Matrix out, const Matrix x) {
+void transpose_tiles(const Matrix out, const Matrix x) {
   if constexpr (N > 1) {
-    if (x.rows < N || x.width < N) return transpose<Bits, N / 2 < 4 ? 1 : N / 2>(out, x);
+    if (x.rows < N || x.width < N) return transpose_tiles<Bits, N / 2 < 4 ? 1 : N / 2>(out, x);
   }
   // Squares at the edges overlap their neighbours, within one task so that no two threads do.
   constexpr int64_t kSide = 64;
@@ -50,15 +50,10 @@ void transpose(const Matrix out, const Matrix x) {
   });
 }
 
-void transpose_out(const Tensor& out, const Tensor& x) {
-  Call call(x);
-  const Matrix source = call.input("x", x),
-               result = call.result("out", out, {source.width, source.rows});
-  call.dispatch([&]<class T>() { transpose<BitsOf<T>>(result, source); });
-}
-
 }  // namespace
 
-PADDLE_OPS_KERNELS(library) { library.impl("transpose_out", TORCH_BOX(&transpose_out)); }
+void transpose(Call& call, const Matrix& out, const Matrix& x) {
+  call.dispatch([&]<class T>() { transpose_tiles<BitsOf<T>>(out, x); });
+}
 
 }  // namespace paddle_ops

@@ -1,5 +1,5 @@
-// Copies a matrix into its transpose, so that kernels can read column-major operands by rows.
-#include "common/backend.h"
+// Transposed copies on CUDA.
+#include "common/transpose.h"
 
 namespace paddle_ops {
 namespace {
@@ -23,18 +23,12 @@ __global__ void __launch_bounds__(kBlock, kResidentBlocks<float>)
   }
 }
 
-void transpose_out(const Tensor& out, const Tensor& x) {
-  Call call(x);
-  const Matrix source = call.input("x", x),
-               result = call.result("out", out, {source.width, source.rows});
-  const int64_t squares = ceil_div(source.rows, kWarp) * ceil_div(source.width, kWarp);
-  call.dispatch([&]<class T>() {
-    call.launch(transpose_kernel<BitsOf<T>>, squares * kBlock, result, source);
-  });
-}
-
 }  // namespace
 
-PADDLE_OPS_KERNELS(library) { library.impl("transpose_out", TORCH_BOX(&transpose_out)); }
+void transpose(Call& call, const Matrix& out, const Matrix& x) {
+  const int64_t squares = ceil_div(x.rows, kWarp) * ceil_div(x.width, kWarp);
+  call.dispatch(
+      [&]<class T>() { call.launch(transpose_kernel<BitsOf<T>>, squares * kBlock, out, x); });
+}
 
 }  // namespace paddle_ops

@@ -95,7 +95,7 @@ inline void segment_sum_out(const Tensor& out, const Tensor& source, const Tenso
                             const OptionalTensor& indices, const OptionalTensor& order,
                             const OptionalTensor& weights, int64_t heads,
                             const OptionalTensor& winners, bool winners_by_segment, int64_t code,
-                            double fill, const OptionalTensor& bias, OutMode mode) {
+                            double fill, OutMode mode) {
   Call call(source);
   Gather gather = make_gather(call, source, offsets, indices, order, weights, heads, !mode);
   const bool accumulate = mode.value_or(false);
@@ -103,18 +103,16 @@ inline void segment_sum_out(const Tensor& out, const Tensor& source, const Tenso
   const Matrix result = per_segment_result(call, out, gather);
   const Pooling pooling = checked_pooling(code);
   const bool picks = pooling >= Pooling::kFirst;
-  require(pooling <= Pooling::kSqrt ||
-              (picks && !indices && !weights && !winners && !bias && !accumulate),
+  require(pooling <= Pooling::kSqrt || (picks && !indices && !weights && !winners && !accumulate),
           "reduction ", code, " does not go with these arguments");
   call.dispatch([&]<class T>() {
-    const T* added = bias ? call.array<T>("bias", *bias, {result.rows, 1}) : nullptr;
     if (picks) {
       call.for_rows<T>({result.rows, result.width},
                        PickRows<T>{gather.segments, result, gather.source,
                                    pooling == Pooling::kLast, Acc<T>(fill)});
     } else {
-      reduce_segments<T, Reduction::kSum>(
-          call, gather, StoreSums<T>{result, pooling, Acc<T>(fill), accumulate, added});
+      reduce_segments<T, Reduction::kSum>(call, gather,
+                                          StoreSums<T>{result, pooling, Acc<T>(fill), accumulate});
     }
   });
 }

@@ -3,12 +3,12 @@
 Averaging integers as floats truncates some of them by one, which leaves most patterns valid.
 """
 
+import weakref
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
-from torch.utils.weak import WeakIdKeyDictionary
 
 from paddle_ops._checks import check_integers
 from paddle_ops._operator import is_plain
@@ -19,8 +19,9 @@ _MISMATCH = (
     "a SparseLinear's pattern does not match its checksum: something changed its integer "
     "buffers, as a moving average of buffers does. Give AveragedModel use_buffers=False."
 )
-# From a pattern's indices to its state when it last matched.
-_verified = WeakIdKeyDictionary()
+# From the id of a pattern's indices to its state when it last matched. A lookup in torch's
+# WeakIdKeyDictionary would add a tenth to a small call.
+_verified: dict[int, tuple[Any, ...]] = {}
 
 
 def checksum_of(pattern: Segments) -> Tensor:
@@ -43,7 +44,10 @@ def check_if_written(checksum: Tensor, pattern: Segments) -> None:
         return
     offsets, indices, order, _, _ = pattern
     stamp = id(offsets), id(order), version_of(offsets), version_of(indices), version_of(order)
-    known = _verified.get(indices)
+    key = id(indices)
+    known = _verified.get(key)
     if (known is None or known[0] != stamp) and is_plain(offsets, indices, order, checksum):
         torch._assert_async(checksum_of(pattern) == checksum, _MISMATCH)
-        _verified[indices] = stamp, offsets, order  # While they live, nothing else has their ids.
+        watcher = weakref.ref(indices, lambda _: _verified.pop(key, None))
+        # While offsets and order live, nothing else has their ids.
+        _verified[key] = stamp, offsets, order, watcher

@@ -1,6 +1,5 @@
 """A linear layer with a sparse weight."""
 
-import math
 from typing import Any
 
 import torch
@@ -16,10 +15,9 @@ from paddle_ops.segments.checked import jagged_parts
 from paddle_ops.segments.convert import compress, coordinates
 from paddle_ops.segments.layout import Segments
 from paddle_ops.sequence.batch import Batch
+from paddle_ops.sparse.linear import sparse_linear
 from paddle_ops.sparse.matrix import SparseMatrix, require_sparse, values_or_ones
 from paddle_ops.sparse.pattern import checked_order, compressed_pattern
-from paddle_ops.sparse.products import biased_spmm
-from paddle_ops.sparse.transpose import transposed
 
 _PATTERN_KEYS = ("indptr", "indices", "order", "shape")
 _BUFFER_KEYS = (*_PATTERN_KEYS, "checksum")
@@ -95,11 +93,9 @@ class SparseLinear(torch.nn.Module):
             return batch.restore(self.forward(batch.rows))
         check_floats("x", x)
         check_width(x, self.in_features)
-        rows = x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), self.in_features)
-        rows, values, bias = to_low_precision(rows, self.values, self.bias)
-        check_like("x", rows, values)
-        out = biased_spmm(values, transposed(rows), bias, *self._pattern())
-        return out if x.dim() == 2 else out.view(*x.shape[:-1], self.out_features)
+        x, values, bias = to_low_precision(x, self.values, self.bias)
+        check_like("x", x, values)
+        return sparse_linear(values, x, bias, *self._pattern())
 
     def extra_repr(self) -> str:
         return (

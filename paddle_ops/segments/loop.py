@@ -12,7 +12,7 @@ _MASK = "Tensor? winners, bool winners_by_segment"
 
 segment_sum_out = declare_kernel(
     "segment_sum_out",
-    f"Tensor(a!) out, {_GATHER}, {_MASK}, int pooling, float fill, Tensor? bias, bool? accumulate",
+    f"Tensor(a!) out, {_GATHER}, {_MASK}, int pooling, float fill, bool? accumulate",
 )
 segment_max_out = declare_kernel(
     "segment_max_out",

@@ -43,21 +43,8 @@ class SegmentReduce(Function):
     ) -> None:
         offsets, _, order = by_rows(*segments)
         positions = None if winners is None else order
-        segment_sum_out(
-            out,
-            row_major(x),
-            offsets,
-            order,
-            positions,
-            None,
-            1,
-            winners,
-            True,
-            pooling,
-            fill,
-            None,
-            None,
-        )
+        rows = row_major(x), offsets, order, positions
+        segment_sum_out(out, *rows, None, 1, winners, True, pooling, fill, None)
 
     @staticmethod
     def gradients(saved: Saved, grad: Tensor) -> Sequence[Tensor]:

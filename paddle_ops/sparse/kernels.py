@@ -53,9 +53,7 @@ def multiply_into(
         weights = optional_array(values)
         _scatter_column_out(out, None, None, dense, *pattern[:2], weights, accumulate)
         return
-    segment_sum_out(
-        out, *gather(values, dense, pattern), winners, by_row, pooling, 0.0, None, accumulate
-    )
+    segment_sum_out(out, *gather(values, dense, pattern), winners, by_row, pooling, 0.0, accumulate)
 
 
 def sample_into(
@@ -97,6 +95,6 @@ def both_gradients(
         segment_dot_out(by_values, by_dense, row_major(dense), *transpose, None, True, None)
     else:
         # In this order, each pass finds an operand of the one before in the cache.
-        segment_sum_out(by_dense, *transpose, None, True, Pooling.SUM, 0.0, None, None)
+        segment_sum_out(by_dense, *transpose, None, True, Pooling.SUM, 0.0, None)
         sample_into(by_values, transpose[0], dense, None, True, *pattern)
     return by_values, by_dense

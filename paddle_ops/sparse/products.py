@@ -6,7 +6,7 @@ a row for each of the pattern's rows if `by_row`, and for each of its columns ot
 
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,14 +17,11 @@ from paddle_ops._autocast import cast_all
 from paddle_ops._checks import accumulator_dtype
 from paddle_ops._function import Function, Saved
 from paddle_ops._operator import Operator, is_plain, needs_derivative
-from paddle_ops._strides import optional_array, transpose_out
 from paddle_ops.segments.convert import coordinates, row_lengths
 from paddle_ops.segments.group import group_rows
 from paddle_ops.segments.layout import SEGMENTS, Pooling, Segments, row_count
-from paddle_ops.segments.loop import segment_max_out, segment_sum_out
-from paddle_ops.segments.reduce import column_sums
+from paddle_ops.segments.loop import segment_max_out
 from paddle_ops.sparse.kernels import both_gradients, gather, multiply_into, sample_into
-from paddle_ops.sparse.transpose import transposed
 
 
 def _is_batched(x: Tensor) -> bool:
@@ -120,37 +117,6 @@ class Spmm(Function):
         return cast_all(dtype, *wide)
 
 
-class BiasedSpmm(Function):
-    """`(pattern @ dense).T + bias`, rounded once: a linear layer on the columns of `dense`."""
-
-    schema = f"biased_spmm(Tensor values, Tensor dense, Tensor? bias, {SEGMENTS}) -> Tensor"
-    linear_in = ((1,), (0, 2))
-    constants: ClassVar = {2: None}
-
-    @staticmethod
-    def allocate(values: Tensor, dense: Tensor, bias: Tensor | None, *pattern: Any) -> Tensor:
-        return dense.new_empty(dense.shape[1], row_count(*pattern))
-
-    @staticmethod
-    def compute(
-        out: Tensor, values: Tensor, dense: Tensor, bias: Tensor | None, *pattern: Any
-    ) -> None:
-        batch, features = out.shape
-        sums = out.t() if batch == 1 else out.new_empty(features, batch)
-        terms = gather(values, dense, pattern)
-        segment_sum_out(sums, *terms, None, True, Pooling.SUM, 0.0, optional_array(bias), None)
-        if batch != 1:
-            transpose_out(out, sums)
-
-    @staticmethod
-    def gradients(saved: Saved, grad: Tensor) -> Sequence[Tensor | None]:
-        values, dense, _, *pattern = saved.args
-        both = product_gradients(
-            saved.needs, values, dense, transposed(grad), (None, True), False, Segments(*pattern)
-        )
-        return *both, column_sums(grad) if saved.needs[2] else None
-
-
 class SpmmExtreme(Function):
     """The largest or smallest of each row's products, and the entries that they came from."""
 
@@ -221,10 +187,9 @@ class Sddmm(Function):
 
 
 spmm = Operator(Spmm)
-biased_spmm = Operator(BiasedSpmm)
 spmm_extreme = Operator(SpmmExtreme)
 sddmm = Operator(Sddmm)
-for _operator in (spmm, biased_spmm, spmm_extreme, sddmm):
+for _operator in (spmm, spmm_extreme, sddmm):
     _operator.counts_flops(lambda _, dense, *rest: 2 * rest[-4][0] * math.prod(dense[1:]))
 
 

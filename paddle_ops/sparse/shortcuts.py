@@ -33,7 +33,7 @@ def _multiply(values: Tensor, dense: Tensor, pattern: Segments) -> Tensor:
     offsets, indices, order, _, _ = pattern
     _, *sizes = dense.shape
     out = dense.new_empty(offsets.shape[0] - 1, *sizes)
-    segment_sum_out(out, dense, offsets, indices, order, values, 1, None, True, 0, 0.0, None, None)
+    segment_sum_out(out, dense, offsets, indices, order, values, 1, None, True, 0, 0.0, None)
     return out
 
 

@@ -47,6 +47,7 @@ def kernel_calls():
             [*column, *s.csr.pattern[:2], s["values"], None],
             [column[0], None, None, column[3], *s.csr.pattern[:2], None, True],
         ],
+        "sparse_linear_out": [[s["pooled"][:, 0], s["table"][:, 0], *pattern, s["values"], None]],
         "segment_dot_out": [[*both, None, True, False]],
     }
     return {name: recorded_calls().get(name, []) + more.get(name, []) for name in KERNELS}
@@ -84,14 +85,18 @@ def suspicious(x):
     return [*copied(resized), *retyped, *changed, *views]
 
 
-def is_fresh(kernel, args):
+def is_declared_fresh(kernel, args):
     return kernel._schema.arguments[-1].name == "accumulate" and args[-1] is None
+
+
+def is_fresh(kernel, args):
+    return kernel.overloadpacket.__name__ == "sparse_linear_out" or is_declared_fresh(kernel, args)
 
 
 def is_refused(kernel, args, position, replacement):
     """Also checks that only the outputs change, and on the CPU not even they after a refusal.
 
-    A result that the caller declares fresh is dropped after a refusal, so it may hold anything.
+    A fresh result is dropped after a refusal, so it may hold anything.
     """
     args = copied(args)
     args[position] = replacement
@@ -112,7 +117,7 @@ def arguments_of(name):
     """Yields the kernel, a valid call, and each position in it with its schema."""
     kernel, calls = getattr(torch.ops.paddle_ops, name).default, kernel_calls()[name]
     assert calls, f"no row of the table reaches {name}"
-    assigning = [[*args[:-1], False] for args in calls if is_fresh(kernel, args)]
+    assigning = [[*args[:-1], False] for args in calls if is_declared_fresh(kernel, args)]
     for args in calls + assigning:
         kernel(*copied(args))
         for position, argument in enumerate(kernel._schema.arguments):

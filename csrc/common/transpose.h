@@ -1,0 +1,11 @@
+// Copies a matrix into its transpose, so that kernels can read column-major operands by rows.
+#pragma once
+
+#include "common/call.h"
+
+namespace paddle_ops {
+
+// Both matrices have the dtype of the call's leading tensor.
+void transpose(Call& call, const Matrix& out, const Matrix& x);
+
+}  // namespace paddle_ops

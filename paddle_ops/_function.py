@@ -132,11 +132,11 @@ class Function(torch.autograd.Function):
     @classmethod
     @cache
     def _unneeded(cls, needs: tuple[bool, ...]) -> Sequence[int]:
-        """A group's operands matter only to the gradients of the other groups."""
+        """A group's operands matter only to the other groups' gradients, and not to a bias's."""
         if cls.keeps_output == 0:
             return range(cls.operands)
-        wanted = {group for group in cls.linear_in for i in group if needs[i]}
-        return wanted.pop() if len(wanted) == 1 else ()
+        wanted = {i for i, need in enumerate(needs) if need and i not in cls.constants}
+        return [i for group in cls.linear_in if wanted <= set(group) for i in group]
 
     @classmethod
     def _restore(cls, ctx: Any, saved: Sequence[Any]) -> tuple[list[Any], Any]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from paddle_ops._extension import declare_kernel
 from paddle_ops._function import Function, Saved
 from paddle_ops._operator import Operator
-from paddle_ops._strides import optional_array
+from paddle_ops._strides import optional_array, row_major
 from paddle_ops.segments.convert import by_rows
 from paddle_ops.segments.layout import SEGMENTS, Segments, row_count
 from paddle_ops.segments.reduce import column_sums
@@ -18,8 +18,8 @@ from paddle_ops.sparse.transpose import transposed
 
 _linear_out = declare_kernel(
     "sparse_linear_out",
-    "Tensor(a!) out, Tensor x, Tensor offsets, Tensor indices, Tensor? order, Tensor values, "
-    "Tensor? bias",
+    "Tensor(a!) out, Tensor x, bool by_feature, Tensor offsets, Tensor indices, Tensor? order, "
+    "Tensor values, Tensor? bias",
 )
 
 
@@ -41,9 +41,8 @@ class Linear(Function):
 
     @staticmethod
     def compute(out: Tensor, values: Tensor, x: Tensor, bias: Tensor | None, *pattern: Any) -> None:
-        _linear_out(
-            out, x.contiguous(), *by_rows(*pattern), values.contiguous(), optional_array(bias)
-        )
+        source = (x, False) if x.is_contiguous() else (row_major(_samples(x).t()), True)
+        _linear_out(out, *source, *by_rows(*pattern), values.contiguous(), optional_array(bias))
 
     @staticmethod
     def gradients(saved: Saved, grad: Tensor) -> Sequence[Tensor | None]:

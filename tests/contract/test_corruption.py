@@ -47,7 +47,10 @@ def kernel_calls():
             [*column, *s.csr.pattern[:2], s["values"], None],
             [column[0], None, None, column[3], *s.csr.pattern[:2], None, True],
         ],
-        "sparse_linear_out": [[s["pooled"][:, 0], s["table"][:, 0], *pattern, s["values"], None]],
+        "sparse_linear_out": [
+            [s["pooled"][:, 0], s["table"][:, 0], False, *pattern, s["values"], None],
+            [s["pooled"].T.contiguous(), s["table"], True, *pattern, s["values"], None],
+        ],
         "segment_dot_out": [[*both, None, True, False]],
     }
     return {name: recorded_calls().get(name, []) + more.get(name, []) for name in KERNELS}

@@ -177,3 +177,21 @@ def test_bad_options_are_refused_at_construction():
     ]:
         with pytest.raises(ValueError, match=match):
             build()
+
+
+@pytest.mark.parametrize(
+    ("make", "offsets"),
+    [
+        (lambda: nn.SequenceConv(4, 4, 3), [offsets_of([2, 3])]),
+        (lambda: nn.RowConv(4, 3, bias=True), [offsets_of([2, 3])]),
+        (lambda: nn.SparseLinear(torch.eye(4).to_sparse()), []),
+    ],
+    ids=["SequenceConv", "RowConv", "SparseLinear"],
+)
+def test_training_only_the_bias_does_not_keep_the_input(make, offsets):
+    layer, x = make().requires_grad_(False), exact(5, 4).requires_grad_()
+    wanted = [x, layer.bias.requires_grad_()]
+    expected = torch.autograd.grad((x + layer(x, *offsets)).sum(), wanted)
+    hidden = x.clone()
+    hidden += layer(hidden, *offsets)
+    torch.testing.assert_close(torch.autograd.grad(hidden.sum(), wanted), expected)

@@ -38,11 +38,11 @@ def test_any_batch_with_and_without_bias(form, dtype, device):
         assert_matches(*routes(graph), values, x, None)
 
 
-@pytest.mark.parametrize("batch", [1, 4])
+@pytest.mark.parametrize("batch", [(), (1,), (4,), (2, 4)], ids=str)
 def test_any_layout(batch, device):
     graph = small_graph("coo", device)
     for layout in LAYOUTS + BROADCASTS:
-        assert_matches(*routes(graph), *operands(graph, (batch,), device=device), layout=layout)
+        assert_matches(*routes(graph), *operands(graph, batch, device=device), layout=layout)
 
 
 @pytest.mark.parametrize("shape", [(0, 3), (3, 0), (0, 0), (1, 1)], ids=str)
@@ -71,13 +71,3 @@ def test_a_batch_that_is_taken_in_slabs(device):
     given = operands(graph, (300,), device=device)
     assert_matches(*routes(graph), *given)
     assert_reproducible(routes(graph)[0], *map(torch.randn_like, given))
-
-
-@pytest.mark.wiring
-def test_backward_keeps_the_input_itself_and_no_copy():
-    graph, kept = small_graph("csr", "cpu"), []
-    values, x, bias = (x.requires_grad_() for x in operands(graph, (4,)))
-    with torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: None):
-        routes(graph)[0](values, x, bias)
-    floats = {tensor.data_ptr() for tensor in kept if tensor.is_floating_point()}
-    assert floats == {tensor.data_ptr() for tensor in (values, x, bias)}

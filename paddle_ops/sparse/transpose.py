@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from torch import Tensor
+from torch._prims_common import is_contiguous_or_false
 
 from paddle_ops._function import Function, Saved
-from paddle_ops._operator import Operator
+from paddle_ops._operator import Operator, is_plain
 from paddle_ops._strides import row_major, transpose_out
 
 
@@ -34,4 +35,6 @@ def transposed(x: Tensor) -> Tensor:
     if x.dim() == 3:
         return x.transpose(0, 2).contiguous()
     view = x.t()
-    return view if x.dim() == 1 or view.is_contiguous() else transposed_copy(x)
+    # A traced size may depend on data.
+    is_contiguous = view.is_contiguous() if is_plain(x) else is_contiguous_or_false(view)
+    return view if x.dim() == 1 or is_contiguous else transposed_copy(x)

@@ -10,10 +10,11 @@ from torch._dynamo import compiled_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.func import functional_call
 
-from paddle_ops import SparseMatrix, sequence_unpad
+from paddle_ops import SparseMatrix, matmul, sequence_unpad
 from paddle_ops.nn import RowConv, SequenceConv, SparseLinear
 from tests.contract.case import Case
 from tests.contract.table import LAYERS, MATRICES, ROWS, SEQUENCES, TABLES, each_row
+from tests.support import exact
 
 pytestmark = pytest.mark.wiring
 
@@ -179,3 +180,21 @@ def test_a_bias_gradient_compiles_when_the_row_count_depends_on_data(make_layer,
 
     torch.compile(loss, backend="aot_eager", fullgraph=True)(padded, lengths).backward()
     assert layer.bias.grad.eq(7).all()
+
+
+@pytest.mark.parametrize(
+    "product", [lambda layer, x: layer(x), lambda layer, x: matmul(x, layer.weight)]
+)
+def test_dense_times_sparse_compiles_when_the_batch_depends_on_data(product, device):
+    layer = SparseLinear(SparseMatrix.from_dense(exact(4, 4, device=device)))
+    x = exact(6, 4, device=device).requires_grad_()
+
+    def routed(x, chosen):
+        return product(layer, x[chosen])
+
+    compiled = torch.compile(routed, backend="aot_eager", fullgraph=True)
+    for count in (0, 1, 5):
+        chosen, results = torch.arange(6, device=device) < count, []
+        for out in (compiled(x, chosen), routed(x, chosen)):
+            results.append([out, *torch.autograd.grad(out.square().sum(), [x, layer.values])])
+        torch.testing.assert_close(*results, rtol=0, atol=0)

@@ -27,7 +27,7 @@ class Call : public Device {
  public:
   using Device::Device;
 
-  // An output that is written whole.
+  // These three take an output that the call will fill, and let the device prepare its memory.
   Matrix result(const char* name, const Tensor& tensor, Shape shape = {}) {
     return prepare_result(output(name, tensor, shape), tensor.element_size());
   }

@@ -1,5 +1,5 @@
 // Transposed copies on CUDA.
-#include "common/transpose.h"
+#include "ops/transpose.h"
 
 namespace paddle_ops {
 namespace {

@@ -1,16 +1,10 @@
-// A linear layer with a sparse weight, and the transposed copies that it takes around its product.
+// A linear layer with a sparse weight: the segment loop between two transposed copies.
 #pragma once
 
 #include "common/transpose.h"
 #include "ops/segment_reduce.h"
 
 namespace paddle_ops {
-
-inline void transpose_out(const Tensor& out, const Tensor& x) {
-  Call call(x);
-  const Matrix source = call.input("x", x);
-  transpose(call, call.result("out", out, {source.width, source.rows}), source);
-}
 
 // A contiguous tensor with all dimensions before the last folded into the rows.
 inline Matrix as_samples(const void* data, const Tensor& tensor) {
@@ -52,9 +46,6 @@ inline void sparse_linear_out(const Tensor& out, const Tensor& x, bool by_featur
   });
 }
 
-PADDLE_OPS_KERNELS(library) {
-  library.impl("transpose_out", TORCH_BOX(&transpose_out));
-  library.impl("sparse_linear_out", TORCH_BOX(&sparse_linear_out));
-}
+PADDLE_OPS_KERNELS(library) { library.impl("sparse_linear_out", TORCH_BOX(&sparse_linear_out)); }
 
 }  // namespace paddle_ops

@@ -5,6 +5,7 @@
 // loop for the remainder, whose length no branch predictor can guess.
 #pragma once
 
+#include <array>
 #include <functional>
 
 #include "cpu/tile.h"
@@ -79,5 +80,28 @@ class WithoutOverlap {
 
 // Among scattered rows, the hardware does not notice that the segments' own follow each other.
 inline constexpr int kHeldRowsAhead = 3;
+
+// A tile of segment s's own row.
+template <int kLanes, int kRegisters, class T>
+KERNEL_INLINE auto held_row(const Tile<T>& tile, int64_t s,
+                            const WithoutOverlap<Acc<T>, kLanes>& without_overlap,
+                            bool prefetches) {
+  const T* row = tile.held.template row<T>(s);
+  if (prefetches) prefetch<kRegisters * kLanes * sizeof(T)>(row, kHeldRowsAhead * tile.held.stride);
+  std::array<Vec<Acc<T>, kLanes>, kRegisters> held;
+  UNROLL for (int r = 0; r < kRegisters; ++r) {
+    const int64_t column = tile.template column<kLanes, kRegisters>(r);
+    held[r] = without_overlap(load_columns<kLanes>(row + column), r == kRegisters - 1);
+  }
+  return held;
+}
+
+// Adds a * b to one register, however many they take.
+template <class A, int N>
+KERNEL_INLINE void add_products(Vec<A, Vec<A, N>::kPartLanes>& dot, const Vec<A, N>& a,
+                                const Vec<A, N>& b) {
+  UNROLL for (int p = 0; p < Vec<A, N>::kParts; ++p) dot =
+      multiply_add({a.part[p]}, {b.part[p]}, dot);
+}
 
 }  // namespace paddle_ops

@@ -22,12 +22,7 @@ template <class T, unsigned kSteps, int kLanes, int kRegisters, Prefetch kWhere>
   int64_t end = 0;
 
   for (int64_t s = 0; s < given.segments; ++s) {
-    const T* held_row = given.held.template row<T>(s);
-    if (prefetches)
-      prefetch<kRegisters * kLanes * sizeof(T)>(held_row, kHeldRowsAhead * given.held.stride);
-    V held[kRegisters];
-    UNROLL for (int r = 0; r < kRegisters; ++r) held[r] =
-        without_overlap(load_columns<kLanes>(held_row + column(r)), r == kRegisters - 1);
+    const auto held = held_row<kLanes, kRegisters>(given, s, without_overlap, prefetches);
 
     const int64_t begin = std::exchange(end, given.bounds[s + 1] - given.bounds[0]);
     for (int64_t e = begin; e < end; e += kGroup) {

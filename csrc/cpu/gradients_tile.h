@@ -1,7 +1,7 @@
 // The tile kernel for sums and dot products from one pass: both gradients of a sparse product.
 //
-// Registers cannot hold a segment's sums and its own row at once. So both stay in L1, and a group
-// of entries walks along its rows together, sharing each load and store of those two.
+// Sixteen registers cannot hold a segment's sums and its own row at once. So both stay in L1, and a
+// group of entries walks along its rows together, sharing each load and store of those two.
 #pragma once
 
 #include "cpu/dot_groups.h"
@@ -74,9 +74,7 @@ template <class T, int kLanes, bool kScattered>
         UNROLL for (int i = 0; i < kGroup; ++i) {
           const V x = in_register(load_columns<kLanes>(rows[i] + column));
           sum = multiply_add(x, weights[i], sum);
-          const V fresh = without_overlap(x, is_last);
-          UNROLL for (int p = 0; p < V::kParts; ++p) dots[i] =
-              multiply_add({fresh.part[p]}, {own.part[p]}, dots[i]);
+          add_products(dots[i], without_overlap(x, is_last), own);
         }
         total = sum;
       };

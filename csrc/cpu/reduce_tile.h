@@ -32,7 +32,6 @@ template <class T, unsigned kSteps, int kLanes, int kRegisters, bool kSharesWeig
   using Int = IntLike<A>;
   using V = Vec<A, kLanes>;
   constexpr int kTileBytes = kRegisters * kLanes * sizeof(T);
-  constexpr int kNearAhead = kTileBytes <= 2 * kNarrowBytes ? 16 : 12;
   // A few registers would wait on their own additions, so entries take turns between two sums.
   // With AVX2, the loads of four take as long as that wait.
   constexpr bool kIsLoadBound = kRegisterBytes == 32 && kRegisters == 4;
@@ -76,7 +75,7 @@ template <class T, unsigned kSteps, int kLanes, int kRegisters, bool kSharesWeig
         if (prefetches && is_far) {
           prefetch<kTileBytes, Prefetch::kToL2>(source, tile.rows[e + kFarAhead] * stride);
         } else if (prefetches) {
-          prefetch<kTileBytes>(source, tile.rows[e + kNearAhead] * stride);
+          prefetch<kTileBytes>(source, tile.rows[e + kNearAhead<kTileBytes>] * stride);
         }
         const V weight = weight_of(e, turn);
         V* sum = sums[turn % kSums];

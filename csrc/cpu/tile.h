@@ -14,6 +14,10 @@ enum Step : unsigned { kSum = 1, kDot = 2, kMax = 4, kMasked = 8 };
 inline constexpr int kLookahead = 32;     // No kernel reads its lists further ahead, in entries.
 inline constexpr int kFarAhead = 24;      // For Prefetch::kToL2.
 inline constexpr int kNarrowBytes = 128;  // Tiles this narrow prefetch to L1 even from far away.
+inline constexpr int64_t kFarBytes = 8 << 20;  // A larger source is partly in main memory.
+
+template <int kTileBytes>
+inline constexpr int kNearAhead = kTileBytes <= 2 * kNarrowBytes ? 16 : 12;  // For Prefetch::kToL1.
 
 // Entries count from the block's first. All pointers already point at the tile's first column.
 template <class T>

@@ -7,6 +7,7 @@
 #include "common/gather.h"
 #include "cpu/column.h"
 #include "cpu/dot_tile.h"
+#include "cpu/gradients_in_registers.h"
 #include "cpu/gradients_tile.h"
 #include "cpu/panels.h"
 #include "cpu/reduce_tile.h"
@@ -17,7 +18,6 @@ namespace paddle_ops {
 inline constexpr int64_t kCachedBytes = kRegisterBytes == 64 ? 3 << 18 : 3 << 17;
 // Rows within this span need no prefetch. The smaller L2 loses some of them to passing indices.
 inline constexpr int64_t kNearBytes = kRegisterBytes == 64 ? kCachedBytes : kCachedBytes / 2;
-inline constexpr int64_t kFarBytes = 8 << 20;  // A larger source is partly in main memory.
 
 // A few of a block's rows tell how widely they are spread, and so whether L2 may hold them. Rows
 // that follow a recent one, as along a matrix's diagonals, are in L1 or on their way there.
@@ -70,6 +70,15 @@ bool run_tile(const Tile<T>& tile) {
   });
 }
 
+template <class T, unsigned kSteps, int kLanes, int kRegisters>
+constexpr auto tile_kernel() {
+  if constexpr (kSteps == (kSum | kDot)) {
+    return &run_gradients_in_registers<T, kLanes, kRegisters>;
+  } else {
+    return &run_tile<T, kSteps, kLanes, kRegisters>;
+  }
+}
+
 // The next tile of a row: its kernel, and the columns that it covers.
 template <class T>
 struct TileShape {
@@ -94,7 +103,7 @@ TileShape<T> choose_tile(int64_t width, int64_t remaining, bool is_indexed) {
   const auto shape = [&](auto run, int64_t columns) -> TileShape<T> {
     return {run, columns, columns - kLanes, -columns & (kLanes - 1)};
   };
-  if constexpr (kSteps == (kSum | kDot)) {
+  if constexpr (kSteps == (kSum | kDot) && !kGradientsFitRegisters) {
     return shape(run_gradients<T, kLanes>, lesser(remaining, kGradientsColumns));
   } else {
     // AVX2 has to keep some of 16 on the stack, rather than fetch each row in two parts.
@@ -105,7 +114,7 @@ TileShape<T> choose_tile(int64_t width, int64_t remaining, bool is_indexed) {
                           : kLanes == 1 ? 3
                                         : 2;
     static constexpr auto kKernels = []<int... I>(std::integer_sequence<int, I...>) {
-      return std::array{&run_tile<T, kSteps, kLanes, I + 1>...};
+      return std::array{tile_kernel<T, kSteps, kLanes, I + 1>()...};
     }(std::make_integer_sequence<int, kMost>());
     int64_t registers = lesser<int64_t>(ceil_div(remaining, kLanes), kMost);
     // Sums on the stack wait for their own stores, which pays only if rows follow each other.

@@ -184,6 +184,16 @@ def test_both_gradients_from_one_pass_at_every_width(dtype, form, device, monkey
         assert_multiplies(graph, draw(graph.nnz), draw(7, width))
 
 
+@cpu_kernels_only
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_both_gradients_of_a_result_that_outgrows_the_cache(dtype, form):
+    height, width = 18_000, 128
+    rows, cols = torch.randint(height, (3000,)), torch.randint(500, (3000,))
+    graph, draw = graph_of(rows, cols, (height, 500), form, "cpu"), partial(exact, dtype=dtype)
+    assert_multiplies(graph, draw(graph.nnz), draw(500, width))
+
+
 @pytest.mark.parametrize("form", FORMATS)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("shape", [(3,), (7,), (128,), (131,), (259,), (2, 70)], ids=str)

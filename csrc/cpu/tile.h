@@ -13,7 +13,7 @@ enum Step : unsigned { kSum = 1, kDot = 2, kMax = 4, kMasked = 8 };
 
 inline constexpr int kLookahead = 32;     // No kernel reads its lists further ahead, in entries.
 inline constexpr int kFarAhead = 24;      // For Prefetch::kToL2.
-inline constexpr int kNarrowBytes = 128;  // Tiles this narrow prefetch to L1 even from far away.
+inline constexpr int kNarrowBytes = 128;  // Sums or dots alone prefetch such tiles only to L1.
 inline constexpr int64_t kFarBytes = 8 << 20;  // A larger source is partly in main memory.
 
 template <int kTileBytes>

@@ -14,7 +14,7 @@ from paddle_ops import SelectedRows, SparseMatrix, nn
 
 pytestmark = pytest.mark.wiring
 
-FOLDER = Path(__file__).parent / "stored"
+FOLDER = Path(__file__).parent
 X, OFFSETS = torch.arange(12.0).view(4, 3), torch.tensor([0, 1, 4])
 
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from benchmarks.job import OURS
 from benchmarks.results import Result, Run
 
 
@@ -23,11 +24,19 @@ def _notes(result: Result) -> Iterator[str]:
         yield f"peak MB: {', '.join(peaks)}"
 
 
+def _on_gpu(result: Result, route: str) -> str:
+    """What is left of the wall time after this is the host's cost."""
+    if route not in result.launches:
+        return ""
+    return f" (GPU {_duration(result.kernel_time(route))} in {len(result.launches[route])})"
+
+
 def job_line(result: Result) -> str:
     ratio = f"{result.speed_up:.2f}x" if result.peers else ""
-    peers = [f"{k} {_duration(t)}" for k, t in sorted(result.peers.items(), key=lambda p: p[1])]
+    ranked = sorted(result.peers.items(), key=lambda peer: peer[1])
+    peers = [f"{name} {_duration(time)}{_on_gpu(result, name)}" for name, time in ranked]
     parts = [
-        f"{result.name:52} {ratio:>7}  ours {_duration(result.ours):>9}",
+        f"{result.name:52} {ratio:>7}  ours {_duration(result.ours):>9}{_on_gpu(result, OURS)}",
         f"floor {_duration(result.floor)}" if result.floor else "",
         ", ".join(peers),
         f"refused by {len(result.refusals)} more" if result.refusals else "",

@@ -16,6 +16,11 @@ class Result:
     floor: float | None  # The job's least traffic, at the machine's copy rate.
     peak_bytes: dict[str, int]
     refusals: dict[str, str]
+    # On CUDA, the name and time of each kernel, copy and fill that a call of each route launches.
+    launches: dict[str, list[tuple[str, float]]] = field(default_factory=dict)
+
+    def kernel_time(self, route: str) -> float:
+        return sum(time for _, time in self.launches[route])
 
     @property
     def name(self) -> str:

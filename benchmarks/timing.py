@@ -4,6 +4,8 @@ import statistics
 import time
 
 import torch
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.job import OURS, Job, Route, Setup, first_results
 from benchmarks.results import Result
@@ -57,6 +59,19 @@ def _median_times(routes: dict[str, Route], peers: list[str], device: str) -> di
     return {name: statistics.median(times[name] or [best[name]]) for name in times}
 
 
+def launches(route: Route) -> list[tuple[str, float]]:
+    """What one call runs on the GPU, from the profiled call whose total time is the median."""
+
+    def profiled() -> list[tuple[str, float]]:
+        with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+            route()
+            torch.cuda.synchronize()
+        on_gpu = (e for e in profiler.events() if e.device_type == DeviceType.CUDA)
+        return [(e.name, e.device_time / 1e3) for e in on_gpu if not e.is_user_annotation]
+
+    return sorted((profiled() for _ in range(3)), key=lambda run: sum(t for _, t in run))[1]
+
+
 def measure(job: Job, device: str, rate: float) -> Result:
     """`rate` is the machine's `copy_rate`."""
     refusals = first_results(job)[1]  # Also compiles, and fills the allocator's pools.
@@ -73,4 +88,5 @@ def measure(job: Job, device: str, rate: float) -> Result:
         floor=job.traffic / rate if job.traffic else None,
         peak_bytes={name: peak_bytes(route, device) for name, route in measured.items()},
         refusals=refusals,
+        launches={name: launches(route) for name, route in routes.items() if device == "cuda"},
     )

@@ -1,7 +1,7 @@
 """Fast PyTorch operators for packed sequences, sparse matrices and row-sparse gradients."""
 
 from paddle_ops import distributed, nn, optim
-from paddle_ops._extension import describe_build
+from paddle_ops._core.build import describe_build
 from paddle_ops.rows.selected_rows import SelectedRows
 from paddle_ops.sequence.context_projection import (
     context_projection,

@@ -10,7 +10,7 @@ import torch
 
 # Set when the CUDA kernels run on an emulator, with CPU tensors.
 EMULATED = bool(os.environ.get("CUDA_ON_CPU"))
-# A longer segment is reduced in parts: kChunk in csrc/common/segments.h.
+# A longer segment is reduced in parts: kChunk in csrc/core/segments.h.
 CHUNK = 128 if EMULATED else 1024
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]

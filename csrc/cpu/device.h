@@ -6,8 +6,8 @@
 #include <algorithm>
 #include <memory>
 
-#include "common/arguments.h"
-#include "common/segments.h"
+#include "core/arguments.h"
+#include "core/segments.h"
 #include "cpu/parallel.h"
 #include "cpu/team.h"
 

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "common/spans.h"
+#include "core/spans.h"
 
 namespace paddle_ops {
 

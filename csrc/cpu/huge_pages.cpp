@@ -1,5 +1,5 @@
 // Lets Python ask for huge pages under a fresh tensor, as every operator's result gets them.
-#include "common/backend.h"
+#include "core/backend.h"
 
 namespace paddle_ops {
 namespace {

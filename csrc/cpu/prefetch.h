@@ -1,7 +1,7 @@
 // Starts loading memory ahead of its use.
 #pragma once
 
-#include "common/portable.h"
+#include "core/portable.h"
 
 namespace paddle_ops {
 

@@ -4,7 +4,7 @@
 // apiece. This reads the entries as they are stored, and adds each to its column's sum. Every part
 // of the entries has sums of its own, so no two threads meet. They are doubles, because a column's
 // terms are added one by one, not in chunks.
-#include "common/backend.h"
+#include "core/backend.h"
 #include "cpu/entry_lanes.h"
 
 namespace paddle_ops {

@@ -2,8 +2,8 @@
 // The reduction is compiled once, in segment_loop.cpp, and hands epilogues a block of rows in L1.
 #pragma once
 
-#include "common/call.h"
-#include "common/gather.h"
+#include "core/call.h"
+#include "core/gather.h"
 
 namespace paddle_ops {
 

@@ -1,5 +1,5 @@
 // Counting and radix sorts on the CPU.
-#include "common/sort.h"
+#include "core/sort.h"
 
 #include <algorithm>
 #include <functional>

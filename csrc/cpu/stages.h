@@ -5,7 +5,7 @@
 // takes a load's whole latency per item. A batch that loads first and stores last takes it once.
 #pragma once
 
-#include "common/portable.h"
+#include "core/portable.h"
 
 namespace paddle_ops {
 

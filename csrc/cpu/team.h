@@ -1,7 +1,7 @@
 // The CPU's answer to a group of GPU lanes: one thread that sweeps a row with SIMD registers.
 #pragma once
 
-#include "common/segments.h"
+#include "core/segments.h"
 #include "cpu/prefetch.h"
 #include "cpu/vector.h"
 

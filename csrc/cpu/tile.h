@@ -1,7 +1,7 @@
 // What the segment loop's innermost kernels work on: a block of segments, and a tile of columns.
 #pragma once
 
-#include "common/views.h"
+#include "core/views.h"
 #include "cpu/entry_lanes.h"
 #include "cpu/prefetch.h"
 #include "cpu/vector.h"

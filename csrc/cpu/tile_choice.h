@@ -4,7 +4,7 @@
 #include <array>
 #include <vector>
 
-#include "common/gather.h"
+#include "core/gather.h"
 #include "cpu/column.h"
 #include "cpu/dot_tile.h"
 #include "cpu/gradients_in_registers.h"

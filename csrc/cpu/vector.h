@@ -7,7 +7,7 @@
 #include <cstring>
 #include <utility>
 
-#include "common/views.h"
+#include "core/views.h"
 
 #ifdef __SSE2__
 #include <immintrin.h>
@@ -39,7 +39,7 @@ using Register = typename RegisterOf<A, N>::type;
 
 }  // namespace paddle_ops
 
-#include "common/vector.h"
+#include "core/vector.h"
 
 namespace paddle_ops {
 namespace simd {

@@ -3,7 +3,7 @@
 // Past the end of its segment it repeats the last entry, which is then not live.
 #pragma once
 
-#include "common/gather.h"
+#include "core/gather.h"
 #include "cuda/team.cuh"
 
 namespace paddle_ops {

@@ -1,7 +1,7 @@
 // Gives every chunk of every segment a team: the launch behind softmax.
 #pragma once
 
-#include "common/call.h"
+#include "core/call.h"
 
 namespace paddle_ops {
 

@@ -3,8 +3,8 @@
 
 #include <torch/csrc/stable/accelerator.h>
 
-#include "common/arguments.h"
-#include "common/segments.h"
+#include "core/arguments.h"
+#include "core/segments.h"
 #include "cuda/team.cuh"
 
 namespace paddle_ops {

@@ -1,7 +1,7 @@
 // How the segment loop shares a long segment among teams, with no plan and so no host sync.
 #pragma once
 
-#include "common/segments.h"
+#include "core/segments.h"
 
 namespace paddle_ops {
 

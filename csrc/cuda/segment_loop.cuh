@@ -3,7 +3,7 @@
 // combines in a fixed order. No float is ever added atomically.
 #pragma once
 
-#include "common/call.h"
+#include "core/call.h"
 #include "cuda/dots.cuh"
 #include "cuda/parts.cuh"
 #include "cuda/reducer.cuh"

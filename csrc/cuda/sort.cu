@@ -5,7 +5,7 @@
 #include <cub/device/device_radix_sort.cuh>
 #include <cub/device/device_select.cuh>
 
-#include "common/sort.h"
+#include "core/sort.h"
 
 namespace paddle_ops {
 namespace {

@@ -2,7 +2,7 @@
 // does. A span is one chunk and one lane's columns.
 #pragma once
 
-#include "common/spans.h"
+#include "core/spans.h"
 #include "cuda/chunks.cuh"
 
 namespace paddle_ops {

@@ -5,7 +5,7 @@
 
 #include <cstring>
 
-#include "common/views.h"
+#include "core/views.h"
 
 namespace paddle_ops {
 
@@ -21,7 +21,7 @@ inline constexpr int kPack = 16 / sizeof(T);
 
 }  // namespace paddle_ops
 
-#include "common/vector.h"
+#include "core/vector.h"
 
 namespace paddle_ops {
 

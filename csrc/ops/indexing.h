@@ -1,7 +1,7 @@
 // Operators on indices alone: validation, grouping, and conversion between pattern formats.
 #pragma once
 
-#include "common/backend.h"
+#include "core/backend.h"
 
 namespace paddle_ops {
 

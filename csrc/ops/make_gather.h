@@ -1,7 +1,7 @@
 // Checks the arguments that every user of the segment loop has.
 #pragma once
 
-#include "common/backend.h"
+#include "core/backend.h"
 
 namespace paddle_ops {
 

@@ -1,7 +1,7 @@
 // Small steps on whole rows that several operators share.
 #pragma once
 
-#include "common/backend.h"
+#include "core/backend.h"
 
 namespace paddle_ops {
 

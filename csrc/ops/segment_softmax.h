@@ -1,7 +1,7 @@
 // Softmax over each segment, column by column: of sequences, and of a sparse matrix's rows.
 #pragma once
 
-#include "common/backend.h"
+#include "core/backend.h"
 
 namespace paddle_ops {
 

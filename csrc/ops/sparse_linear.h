@@ -1,7 +1,7 @@
 // A linear layer with a sparse weight: the segment loop between two transposed copies.
 #pragma once
 
-#include "common/transpose.h"
+#include "core/transpose.h"
 #include "ops/segment_reduce.h"
 
 namespace paddle_ops {

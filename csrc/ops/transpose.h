@@ -1,8 +1,8 @@
 // The transposed copy as an operator.
 #pragma once
 
-#include "common/backend.h"
-#include "common/transpose.h"
+#include "core/backend.h"
+#include "core/transpose.h"
 
 namespace paddle_ops {
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from paddle_ops._checks import check_integers
-from paddle_ops._operator import is_plain
+from paddle_ops._core.checks import check_integers
+from paddle_ops._core.operator import is_plain
 from paddle_ops.segments.convert import version_of
 from paddle_ops.segments.layout import Segments
 

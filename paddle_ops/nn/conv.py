@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from paddle_ops._checks import as_int
+from paddle_ops._core.checks import as_int
 from paddle_ops.nn.parameters import (
     Device,
     optional_parameter,

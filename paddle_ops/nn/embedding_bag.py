@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from paddle_ops._checks import choose
+from paddle_ops._core.checks import choose
 from paddle_ops.nn.parameters import Device
 from paddle_ops.rows.pages import prefer_huge_pages
 from paddle_ops.sparse.bag import MODES, embedding_bag

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from paddle_ops._checks import as_float, as_int, choose
+from paddle_ops._core.checks import as_float, as_int, choose
 from paddle_ops.nn.parameters import Device, optional_parameter, reset_to_zero
 from paddle_ops.segments.layout import POOLINGS
 from paddle_ops.sequence.context_projection import context_projection

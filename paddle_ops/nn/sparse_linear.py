@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from paddle_ops._autocast import to_low_precision
-from paddle_ops._checks import check_floats, check_integers, check_like, check_shape
+from paddle_ops._core.autocast import to_low_precision
+from paddle_ops._core.checks import check_floats, check_integers, check_like, check_shape
 from paddle_ops.nn.checksum import check_if_written, check_stored, checksum_of
 from paddle_ops.nn.parameters import optional_parameter, weight_and_bias
 from paddle_ops.nn.sequence import check_width

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from paddle_ops._checks import HALVES, accumulator_dtype
+from paddle_ops._core.checks import HALVES, accumulator_dtype
 from paddle_ops.rows.selected_rows import SelectedRows
 
 

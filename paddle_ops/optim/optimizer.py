@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
-from paddle_ops._checks import HALVES, accumulator_dtype, as_int, check_shape
+from paddle_ops._core.checks import HALVES, accumulator_dtype, as_int, check_shape
 from paddle_ops.rows.gradients import as_selected_rows, grouped_gradient
 from paddle_ops.rows.update import update_table
 from paddle_ops.segments.group import Groups

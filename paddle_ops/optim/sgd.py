@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from paddle_ops._checks import accumulator_dtype
+from paddle_ops._core.checks import accumulator_dtype
 from paddle_ops.optim.optimizer import Group, RowSparseOptimizer, Rule, State
 from paddle_ops.rows.pages import new_state
 from paddle_ops.rows.update import sgd_out

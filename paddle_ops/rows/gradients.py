@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from paddle_ops._checks import HALVES, accumulator_dtype, check_floats, check_like
+from paddle_ops._core.checks import HALVES, accumulator_dtype, check_floats, check_like
 from paddle_ops.rows.selected_rows import SelectedRows
 from paddle_ops.segments.checked import checked_indices
 from paddle_ops.segments.group import Groups, find_groups

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from paddle_ops._checks import FLOATS
-from paddle_ops._extension import declare_kernel
-from paddle_ops._operator import is_plain
+from paddle_ops._core.checks import FLOATS
+from paddle_ops._core.library import declare_kernel
+from paddle_ops._core.operator import is_plain
 
 _prefer_huge_pages = declare_kernel("prefer_huge_pages", "Tensor(a!) out")
 

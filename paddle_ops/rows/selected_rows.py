@@ -6,7 +6,7 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
-from paddle_ops._checks import (
+from paddle_ops._core.checks import (
     as_float,
     as_int,
     check_device,
@@ -15,8 +15,8 @@ from paddle_ops._checks import (
     check_like,
     choose,
 )
-from paddle_ops._containers import check_format, register_container, stored
-from paddle_ops._operator import is_plain, refuse_derivatives
+from paddle_ops._core.containers import check_format, register_container, stored
+from paddle_ops._core.operator import is_plain, refuse_derivatives
 from paddle_ops.rows.update import add_rows, add_rows_
 from paddle_ops.segments.checked import checked_indices
 from paddle_ops.segments.group import group_rows

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paddle_ops._extension import declare_kernel
-from paddle_ops._function import Function, Saved
-from paddle_ops._operator import Operator
-from paddle_ops._strides import row_major, shares_memory
+from paddle_ops._core.function import Function, Saved
+from paddle_ops._core.library import declare_kernel
+from paddle_ops._core.operator import Operator
+from paddle_ops._core.strides import row_major, shares_memory
 from paddle_ops.segments.group import Groups, find_groups
 
 _COMMON = (

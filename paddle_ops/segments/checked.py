@@ -6,10 +6,10 @@ With `waits`, CUDA raises as the CPU does, at the cost of a host sync; without, 
 import torch
 from torch import Tensor
 
-from paddle_ops._checks import check_device, check_entry_count, check_integers
-from paddle_ops._extension import declare_kernel
-from paddle_ops._function import Function
-from paddle_ops._operator import Operator
+from paddle_ops._core.checks import check_device, check_entry_count, check_integers
+from paddle_ops._core.function import Function
+from paddle_ops._core.library import declare_kernel
+from paddle_ops._core.operator import Operator
 
 _indices_out = declare_kernel(
     "checked_indices_out", "Tensor(a!) out, Tensor indices, int limit, str name, bool waits"

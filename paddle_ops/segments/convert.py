@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paddle_ops._extension import declare_kernel
-from paddle_ops._function import Function
-from paddle_ops._operator import Operator
-from paddle_ops._reuse import Store
+from paddle_ops._core.function import Function
+from paddle_ops._core.library import declare_kernel
+from paddle_ops._core.operator import Operator
+from paddle_ops._core.reuse import Store
 from paddle_ops.segments.layout import SEGMENTS, Segments, row_count
 
 _coordinates_out = declare_kernel(

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
-from paddle_ops._checks import check_entry_count
-from paddle_ops._extension import declare_kernel
-from paddle_ops._function import Function
-from paddle_ops._operator import Operator
-from paddle_ops._strides import optional_array
+from paddle_ops._core.checks import check_entry_count
+from paddle_ops._core.function import Function
+from paddle_ops._core.library import declare_kernel
+from paddle_ops._core.operator import Operator
+from paddle_ops._core.strides import optional_array
 
 _group_out = declare_kernel(
     "group_rows_out",

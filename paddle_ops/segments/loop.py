@@ -3,7 +3,7 @@
 `accumulate` is None for a fresh result. Indices are then checked on use, which saves a pass.
 """
 
-from paddle_ops._extension import declare_kernel
+from paddle_ops._core.library import declare_kernel
 
 _GATHER = (
     "Tensor source, Tensor offsets, Tensor? indices, Tensor? order, Tensor? weights, int heads"

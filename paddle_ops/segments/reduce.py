@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from paddle_ops._extension import declare_kernel
-from paddle_ops._function import Function, Saved
-from paddle_ops._operator import Operator
-from paddle_ops._strides import optional_rows, row_major
+from paddle_ops._core.function import Function, Saved
+from paddle_ops._core.library import declare_kernel
+from paddle_ops._core.operator import Operator
+from paddle_ops._core.strides import optional_rows, row_major
 from paddle_ops.segments.convert import by_rows
 from paddle_ops.segments.layout import SEGMENTS, Pooling, Segments, row_count
 from paddle_ops.segments.loop import segment_max_out, segment_sum_out

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-from paddle_ops._extension import declare_kernel
-from paddle_ops._function import Function, Saved
-from paddle_ops._operator import Operator
-from paddle_ops._strides import row_major
+from paddle_ops._core.function import Function, Saved
+from paddle_ops._core.library import declare_kernel
+from paddle_ops._core.operator import Operator
+from paddle_ops._core.strides import row_major
 from paddle_ops.segments.convert import by_rows
 from paddle_ops.segments.layout import SEGMENTS, Segments
 from paddle_ops.segments.reduce import segment_broadcast, segment_sum

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from paddle_ops._checks import check_floats, check_like
+from paddle_ops._core.checks import check_floats, check_like
 from paddle_ops.segments.checked import jagged_parts, offsets_for_kernels
 from paddle_ops.segments.reduce import even_offsets
 

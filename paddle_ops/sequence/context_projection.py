@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
-from paddle_ops._autocast import to_match
-from paddle_ops._checks import check_accumulate, check_like
-from paddle_ops._extension import declare_kernel
-from paddle_ops._function import Function, Saved
-from paddle_ops._operator import Operator, refuse_derivatives
-from paddle_ops._strides import optional_rows, row_major, shares_memory
+from paddle_ops._core.autocast import to_match
+from paddle_ops._core.checks import check_accumulate, check_like
+from paddle_ops._core.function import Function, Saved
+from paddle_ops._core.library import declare_kernel
+from paddle_ops._core.operator import Operator, refuse_derivatives
+from paddle_ops._core.strides import optional_rows, row_major, shares_memory
 from paddle_ops.sequence.batch import pack
 from paddle_ops.sequence.window import WINDOW, Window, make_window
 

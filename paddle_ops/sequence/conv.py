@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from paddle_ops._autocast import to_low_precision
-from paddle_ops._checks import accumulator_dtype, check_floats, check_like
-from paddle_ops._function import Function, Saved
-from paddle_ops._operator import Operator
+from paddle_ops._core.autocast import to_low_precision
+from paddle_ops._core.checks import accumulator_dtype, check_floats, check_like
+from paddle_ops._core.function import Function, Saved
+from paddle_ops._core.operator import Operator
 from paddle_ops.segments.reduce import column_sums, even_offsets
 from paddle_ops.sequence import conv_routes
 from paddle_ops.sequence.batch import pack

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paddle_ops._checks import HALVES, accumulator_dtype
-from paddle_ops._extension import declare_kernel
-from paddle_ops._strides import as_one_row, optional_rows, row_major
+from paddle_ops._core.checks import HALVES, accumulator_dtype
+from paddle_ops._core.library import declare_kernel
+from paddle_ops._core.strides import as_one_row, optional_rows, row_major
 from paddle_ops.sequence.context_projection import project_out
 from paddle_ops.sequence.window import WINDOW
 

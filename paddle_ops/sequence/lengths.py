@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paddle_ops._checks import check_integers
-from paddle_ops._function import Function
-from paddle_ops._operator import Operator
+from paddle_ops._core.checks import check_integers
+from paddle_ops._core.function import Function
+from paddle_ops._core.operator import Operator
 
 NO_LIMIT = -1
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from paddle_ops._checks import as_float, as_int, check_floats, check_shape, choose
+from paddle_ops._core.checks import as_float, as_int, check_floats, check_shape, choose
 from paddle_ops.segments.checked import check_offsets_form, checked_offsets, offsets_for_kernels
 from paddle_ops.segments.layout import POOLINGS, Pooling, Segments
 from paddle_ops.segments.reduce import segment_broadcast, segment_extreme, segment_reduce

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from paddle_ops._checks import (
+from paddle_ops._core.checks import (
     accumulator_dtype,
     as_float,
     as_int,
@@ -15,11 +15,11 @@ from paddle_ops._checks import (
     check_integers,
     check_shape,
 )
-from paddle_ops._extension import declare_kernel
-from paddle_ops._function import Function, Saved
-from paddle_ops._operator import Operator
-from paddle_ops._reuse import Store
-from paddle_ops._strides import optional_array, row_major
+from paddle_ops._core.function import Function, Saved
+from paddle_ops._core.library import declare_kernel
+from paddle_ops._core.operator import Operator
+from paddle_ops._core.reuse import Store
+from paddle_ops._core.strides import optional_array, row_major
 from paddle_ops.segments.checked import checked_indices
 from paddle_ops.sequence.batch import Batch, pack
 

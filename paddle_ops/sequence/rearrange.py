@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from paddle_ops._autocast import to_match
-from paddle_ops._checks import (
+from paddle_ops._core.autocast import to_match
+from paddle_ops._core.checks import (
     as_float,
     as_int,
     check_floats,
@@ -15,10 +15,10 @@ from paddle_ops._checks import (
     check_like,
     check_shape,
 )
-from paddle_ops._extension import declare_kernel
-from paddle_ops._function import Function, Saved
-from paddle_ops._operator import Operator
-from paddle_ops._strides import row_major
+from paddle_ops._core.function import Function, Saved
+from paddle_ops._core.library import declare_kernel
+from paddle_ops._core.operator import Operator
+from paddle_ops._core.strides import row_major
 from paddle_ops.segments.checked import checked_offsets, offsets_for_kernels
 from paddle_ops.sequence.batch import pack
 from paddle_ops.sequence.lengths import offsets_of, read_size

@@ -5,12 +5,12 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from paddle_ops._autocast import to_low_precision
-from paddle_ops._checks import check_floats, check_like
-from paddle_ops._extension import declare_kernel
-from paddle_ops._function import Function, Saved
-from paddle_ops._operator import Operator
-from paddle_ops._strides import as_one_row, row_major
+from paddle_ops._core.autocast import to_low_precision
+from paddle_ops._core.checks import check_floats, check_like
+from paddle_ops._core.function import Function, Saved
+from paddle_ops._core.library import declare_kernel
+from paddle_ops._core.operator import Operator
+from paddle_ops._core.strides import as_one_row, row_major
 from paddle_ops.segments.reduce import column_sums
 from paddle_ops.sequence.batch import pack
 from paddle_ops.sequence.window import WINDOW, Window, make_window

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from paddle_ops._checks import MAX_SIZE, as_int, check_like
+from paddle_ops._core.checks import MAX_SIZE, as_int, check_like
 
 
 class Window(NamedTuple):

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from paddle_ops._autocast import to_match
-from paddle_ops._checks import (
+from paddle_ops._core.autocast import to_match
+from paddle_ops._core.checks import (
     as_int,
     check_device,
     check_floats,
@@ -12,7 +12,7 @@ from paddle_ops._checks import (
     check_like,
     choose,
 )
-from paddle_ops._operator import needs_derivative
+from paddle_ops._core.operator import needs_derivative
 from paddle_ops.segments.checked import checked_indices, checked_offsets, jagged_parts
 from paddle_ops.segments.layout import Pooling, Segments, poolings
 from paddle_ops.segments.reduce import even_offsets

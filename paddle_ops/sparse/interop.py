@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paddle_ops._checks import accumulator_dtype, check_floats
+from paddle_ops._core.checks import accumulator_dtype, check_floats
 from paddle_ops.segments.layout import Segments
 from paddle_ops.sparse.pattern import compressed_pattern, coordinate_pattern
 

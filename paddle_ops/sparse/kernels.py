@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from paddle_ops._extension import declare_kernel
-from paddle_ops._strides import optional_array, row_major
+from paddle_ops._core.library import declare_kernel
+from paddle_ops._core.strides import optional_array, row_major
 from paddle_ops.segments.convert import by_rows
 from paddle_ops.segments.layout import Pooling, Segments
 from paddle_ops.segments.loop import segment_dot_out, segment_sum_out

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from paddle_ops._autocast import cast_all, to_low_precision
-from paddle_ops._checks import (
+from paddle_ops._core.autocast import cast_all, to_low_precision
+from paddle_ops._core.checks import (
     accumulator_dtype,
     check_accumulate,
     check_device,
@@ -12,7 +12,7 @@ from paddle_ops._checks import (
     check_like,
     choose,
 )
-from paddle_ops._operator import refuse_derivatives
+from paddle_ops._core.operator import refuse_derivatives
 from paddle_ops.segments.layout import Pooling, Segments, poolings
 from paddle_ops.sparse import shortcuts
 from paddle_ops.sparse.matrix import SparseMatrix, as_sparse

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paddle_ops._checks import check_device, check_floats, check_shape
-from paddle_ops._containers import (
+from paddle_ops._core.checks import check_device, check_floats, check_shape
+from paddle_ops._core.containers import (
     check_format,
     register_container,
     stored,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from paddle_ops._checks import MAX_SIZE, as_int, check_device, check_integers, check_shape
+from paddle_ops._core.checks import MAX_SIZE, as_int, check_device, check_integers, check_shape
 from paddle_ops.segments.checked import checked_indices, checked_offsets
 from paddle_ops.segments.convert import compress
 from paddle_ops.segments.layout import Segments

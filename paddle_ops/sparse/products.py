@@ -13,10 +13,10 @@ from torch import Tensor
 from torch._C import _functorch
 from torch._subclasses.fake_tensor import is_fake
 
-from paddle_ops._autocast import cast_all
-from paddle_ops._checks import accumulator_dtype
-from paddle_ops._function import Function, Saved
-from paddle_ops._operator import Operator, is_plain, needs_derivative
+from paddle_ops._core.autocast import cast_all
+from paddle_ops._core.checks import accumulator_dtype
+from paddle_ops._core.function import Function, Saved
+from paddle_ops._core.operator import Operator, is_plain, needs_derivative
 from paddle_ops.segments.convert import coordinates, row_lengths
 from paddle_ops.segments.group import group_rows
 from paddle_ops.segments.layout import SEGMENTS, Pooling, Segments, row_count

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from paddle_ops._autocast import to_low_precision, to_widest
-from paddle_ops._checks import (
+from paddle_ops._core.autocast import to_low_precision, to_widest
+from paddle_ops._core.checks import (
     as_int,
     check_accumulate,
     check_device,

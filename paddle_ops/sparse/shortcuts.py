@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from paddle_ops._checks import FLOATS
-from paddle_ops._operator import is_plain, needs_derivative
+from paddle_ops._core.checks import FLOATS
+from paddle_ops._core.operator import is_plain, needs_derivative
 from paddle_ops.segments.layout import Segments
 from paddle_ops.segments.loop import segment_dot_out, segment_sum_out
 from paddle_ops.sparse.products import product_gradients

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from torch import Tensor
 from torch._prims_common import is_contiguous_or_false
 
-from paddle_ops._function import Function, Saved
-from paddle_ops._operator import Operator, is_plain
-from paddle_ops._strides import row_major, transpose_out
+from paddle_ops._core.function import Function, Saved
+from paddle_ops._core.operator import Operator, is_plain
+from paddle_ops._core.strides import row_major, transpose_out
 
 
 class TransposedCopy(Function):

@@ -5,7 +5,7 @@ from functools import cache
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from paddle_ops._operator import OPERATORS
+from paddle_ops._core.operator import OPERATORS
 from tests.contract.case import Case
 from tests.contract.table import ROWS
 

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from paddle_ops import SelectedRows, SparseMatrix, sequence_conv
-from paddle_ops._extension import with_value_errors
-from paddle_ops._operator import OPERATORS
+from paddle_ops._core.library import with_value_errors
+from paddle_ops._core.operator import OPERATORS
 from paddle_ops.segments.group import find_groups
 from tests.contract.case import Case, assert_identical
 from tests.contract.recording import copied, recorded_calls

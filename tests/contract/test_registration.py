@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import paddle_ops
-from paddle_ops._operator import OPERATORS
+from paddle_ops._core.operator import OPERATORS
 from tests.contract.recording import recorded_calls
 from tests.contract.table import BY_NAME, ROWS
 

@@ -1,7 +1,7 @@
 // Copies a matrix into its transpose, so that kernels can read column-major operands by rows.
 #pragma once
 
-#include "common/call.h"
+#include "core/call.h"
 
 namespace paddle_ops {
 

@@ -1,8 +1,8 @@
 // The loops that each back end supplies to the operators in ops/.
 #pragma once
 
-#include "common/call.h"
-#include "common/sort.h"
+#include "core/call.h"
+#include "core/sort.h"
 
 #ifdef __CUDACC__
 #include "cuda/segment_loop.cuh"

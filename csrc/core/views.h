@@ -1,7 +1,7 @@
 // What kernels see of tensors: plain structs that can be passed to a GPU.
 #pragma once
 
-#include "common/portable.h"
+#include "core/portable.h"
 
 namespace paddle_ops {
 

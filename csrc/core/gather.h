@@ -1,8 +1,8 @@
 // The input side of the segment loop: which row each entry contributes, and with what weight.
 #pragma once
 
-#include "common/segments.h"
-#include "common/views.h"
+#include "core/segments.h"
+#include "core/views.h"
 
 namespace paddle_ops {
 

@@ -1,7 +1,7 @@
 // Boundaries that cut a list of entries into segments: sequence offsets, a CSR indptr, runs of ids.
 #pragma once
 
-#include "common/portable.h"
+#include "core/portable.h"
 
 namespace paddle_ops {
 

@@ -12,10 +12,10 @@ from torch.compiler import is_compiling
 from torch.utils._pytree import tree_map
 from torch.utils.flop_counter import register_flop_formula
 
-from paddle_ops._checks import check_all_or_none_meta
-from paddle_ops._extension import LIBRARY
-from paddle_ops._function import Function
-from paddle_ops._strides import shares_memory
+from paddle_ops._core.checks import check_all_or_none_meta
+from paddle_ops._core.function import Function
+from paddle_ops._core.library import LIBRARY
+from paddle_ops._core.strides import shares_memory
 
 # Any other key in the thread's set means a transform, a tracer or a dispatch mode.
 _UNUSUAL_KEYS = ~(

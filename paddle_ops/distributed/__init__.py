@@ -13,8 +13,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from paddle_ops._checks import accumulator_dtype
-from paddle_ops._operator import refuse_derivatives
+from paddle_ops._core.checks import accumulator_dtype
+from paddle_ops._core.operator import refuse_derivatives
 from paddle_ops.rows.gradients import as_selected_rows
 from paddle_ops.rows.selected_rows import SelectedRows
 

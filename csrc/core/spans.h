@@ -1,7 +1,7 @@
 // What both back ends' loops over spans have in common.
 #pragma once
 
-#include "common/call.h"
+#include "core/call.h"
 
 namespace paddle_ops {
 

@@ -1,7 +1,7 @@
 // Stable grouping of integer keys: the one sort behind merges, optimizers and transposes.
 #pragma once
 
-#include "common/call.h"
+#include "core/call.h"
 
 namespace paddle_ops {
 

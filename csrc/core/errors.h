@@ -13,7 +13,7 @@ namespace paddle_ops {
 template <class Error = std::invalid_argument, class... Parts>
 [[noreturn, gnu::cold, gnu::noinline]] void fail(Parts... parts) {
   std::ostringstream message;
-  // Not every torch keeps this type, so paddle_ops/_extension.py knows it by these words.
+  // Not every torch keeps this type, so paddle_ops/_core/library.py knows it by these words.
   if constexpr (std::is_same_v<Error, std::invalid_argument>) message << "invalid argument: ";
   (message << ... << parts);
   throw Error(message.str());

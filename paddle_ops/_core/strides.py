@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from paddle_ops._extension import declare_kernel
+from paddle_ops._core.library import declare_kernel
 
 transpose_out = declare_kernel("transpose_out", "Tensor(a!) out, Tensor x")
 

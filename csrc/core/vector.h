@@ -2,7 +2,7 @@
 // Included by each back end's vector header, after it has defined kRegisterLanes and Register.
 #pragma once
 
-#include "common/portable.h"
+#include "core/portable.h"
 
 namespace paddle_ops {
 

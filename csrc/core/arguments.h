@@ -10,8 +10,8 @@
 #include <optional>
 #include <vector>
 
-#include "common/errors.h"
-#include "common/views.h"
+#include "core/errors.h"
+#include "core/views.h"
 
 namespace paddle_ops {
 

@@ -1,0 +1,1 @@
+"""What every operator shares: the compiled library, the wiring into torch, and checks."""

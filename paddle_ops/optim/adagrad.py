@@ -16,6 +16,7 @@ from paddle_ops.optim.optimizer import (
     new_step_count,
 )
 from paddle_ops.rows.pages import new_state
+from paddle_ops.rows.shards import one_per_row
 from paddle_ops.rows.update import adagrad_out
 
 
@@ -63,7 +64,7 @@ class Adagrad(RowSparseOptimizer, torch.optim.Adagrad):
         start = complex(start, start) if param.is_complex() else start
         dtype = accumulator_dtype(param.dtype)
         if group["rowwise"]:
-            sums = param.new_full(param.shape[:1], start, dtype=dtype)
+            sums = one_per_row(param, start, dtype)
         else:
             sums = new_state(param, start, dtype)
         return {"step": new_step_count(), "sum": sums}

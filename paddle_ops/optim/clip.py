@@ -1,5 +1,7 @@
 """Gradient clipping. Repeated rows are merged first, since their sum is the gradient."""
 
+import warnings
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -8,6 +10,12 @@ from torch import Tensor
 
 from paddle_ops._core.checks import HALVES, accumulator_dtype
 from paddle_ops.rows.selected_rows import SelectedRows
+from paddle_ops.rows.shards import (
+    local_gradient,
+    norms_over_ranks,
+    replicated_like,
+    splitting_groups,
+)
 
 
 def _merged(grad: Tensor) -> tuple[Tensor, Tensor]:
@@ -20,18 +28,26 @@ def _merged(grad: Tensor) -> tuple[Tensor, Tensor]:
     return grad.indices(), grad.values()
 
 
+def _with_gradients(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    if isinstance(parameters, Iterator) and not listed:
+        # The levels are this function, its caller, no_grad's wrapper and the user's code.
+        warnings.warn("`parameters` is an empty generator, so nothing is clipped", stacklevel=4)
+    return [param for param in listed if param.grad is not None]
+
+
 @contextmanager
-def _with_dense_gradients(parameters: Tensor | Iterable[Tensor]) -> Iterator[list[Tensor]]:
-    """Lends torch a stand-in for each sparse parameter, whose gradient is the merged values."""
-    lent, sparse = [], []
-    for param in [parameters] if isinstance(parameters, Tensor) else parameters:
-        if param.grad is not None and param.grad.is_sparse:
-            indices, values = _merged(param.grad)
-            sparse.append((param, param.grad.dtype, indices, values))
-            param = values.detach()
-            param.grad = values
-        lent.append(param)
-    yield lent
+def _plain_gradients(params: list[Tensor]) -> Iterator[list[Tensor]]:
+    """A dense tensor to clip in place for each gradient: its merged values, or this rank's part."""
+    grads, sparse = [], []
+    for param in params:
+        grad = local_gradient(param)
+        if grad.is_sparse:
+            indices, values = _merged(grad)
+            sparse.append((param, grad.dtype, indices, values))
+            grad = values
+        grads.append(grad)
+    yield grads
     for param, dtype, indices, values in sparse:
         param.grad = torch.sparse_coo_tensor(
             indices,
@@ -41,6 +57,33 @@ def _with_dense_gradients(parameters: Tensor | Iterable[Tensor]) -> Iterator[lis
             check_invariants=False,
             is_coalesced=True,
         )
+
+
+def _holding(grad: Tensor) -> Tensor:
+    """A stand-in parameter, from which torch's functions take the gradient."""
+    param = grad.detach()
+    param.grad = grad
+    return param
+
+
+def _norm(grad: Tensor, norm_type: float) -> Tensor:
+    dtype = accumulator_dtype(grad.dtype)
+    return torch.linalg.vector_norm(
+        grad if grad.numel() else grad.new_zeros(1), norm_type, dtype=dtype
+    )
+
+
+def _terms_of_norm(params: list[Tensor], grads: list[Tensor], norm_type: float) -> list[Tensor]:
+    """Tensors with the same total norm as the whole gradients, and the same on every rank."""
+    terms, split = [], defaultdict(list)
+    for param, grad in zip(params, grads):
+        if groups := splitting_groups(param):
+            split[groups].append(_norm(grad, norm_type))
+        elif grad.numel() > 0:
+            terms.append(_norm(grad, norm_type) if grad.dtype in HALVES else grad)
+    for groups, norms in split.items():
+        terms += norms_over_ranks(torch.stack(norms), groups, norm_type).unbind()
+    return terms
 
 
 @torch.no_grad()
@@ -54,6 +97,7 @@ def clip_grad_norm_(
     """`torch.nn.utils.clip_grad_norm_` for dense and sparse gradients together.
 
     Sparse gradients are replaced by merged ones. Half-precision ones are measured in float32.
+    Parameters that are split over ranks count whole, so every rank must make the call.
 
     Returns:
         The norm of all gradients before clipping, `[]`.
@@ -66,24 +110,17 @@ def clip_grad_norm_(
     norm_type = float(norm_type)
     if norm_type < 0:  # Such a norm would depend on the zeros that are not stored.
         raise ValueError(f"norm_type is {norm_type}, expected at least 0")
-    with _with_dense_gradients(parameters) as lent:
-        grads = [p.grad for p in lent if p.grad is not None and p.grad.numel() > 0]
-        parts = [
-            torch.linalg.vector_norm(g, norm_type, dtype=torch.float32) if g.dtype in HALVES else g
-            for g in grads
-        ]
-        norm = torch.nn.utils.get_total_norm(parts, norm_type, error_if_nonfinite, foreach)
-        torch.nn.utils.clip_grads_with_norm_(
-            [p for p in lent if p.grad is not None and p.grad.dtype not in HALVES],
-            max_norm,
-            norm,
-            foreach,
-        )
+    params = _with_gradients(parameters)
+    with _plain_gradients(params) as grads:
+        terms = _terms_of_norm(params, grads, norm_type)
+        norm = torch.nn.utils.get_total_norm(terms, norm_type, error_if_nonfinite, foreach)
+        wide = [_holding(grad) for grad in grads if grad.dtype not in HALVES]
+        torch.nn.utils.clip_grads_with_norm_(wide, max_norm, norm, foreach)
         # On CUDA torch would first round the factor to half, where it can vanish.
         for grad in (g for g in grads if g.dtype in HALVES):
             factor = (float(max_norm) / (norm + 1e-6)).clamp(max=1.0)
             grad.copy_(grad.float().mul_(factor.to(grad.device)))
-    return norm
+    return replicated_like(norm, params)
 
 
 @torch.no_grad()
@@ -102,6 +139,6 @@ def clip_grad_value_(
     """
     if not clip_value >= 0:
         raise ValueError(f"clip_value is {clip_value}, expected at least 0")
-    with _with_dense_gradients(parameters) as lent:
-        if any(param.grad is not None for param in lent):  # torch raises on an empty list.
-            torch.nn.utils.clip_grad_value_(lent, clip_value, foreach)
+    with _plain_gradients(_with_gradients(parameters)) as grads:
+        if grads:  # torch raises on an empty list.
+            torch.nn.utils.clip_grad_value_(map(_holding, grads), clip_value, foreach)

@@ -3,6 +3,7 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Callable
+from copy import deepcopy
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from torch.optim.optimizer import ParamsT
 
 from paddle_ops._core.checks import HALVES, accumulator_dtype, as_int, check_shape
 from paddle_ops.rows.gradients import as_selected_rows, grouped_gradient
+from paddle_ops.rows.shards import is_dtensor, local, local_gradient, splitting_groups
 from paddle_ops.rows.update import update_table
 from paddle_ops.segments.group import Groups
 
@@ -43,11 +45,13 @@ def _rounds_stochastically(group: Group, param: Tensor) -> bool:
     return group["stochastic_rounding"] and param.dtype == torch.bfloat16
 
 
-def _next_noise_key(seed: int, index: int, state: State) -> int:
+def _next_noise_key(seed: int, index: int, param: Tensor, state: State) -> int:
     # A count of its own, since SGD has no step count and a float32 one stops at 2**24.
     # torch.distributed.checkpoint leaves it out for Adagrad, so the step count stands in for it.
     state["roundings"] = state.get("roundings", int(state.get("step", 1)) - 1) + 1
-    digest = hashlib.blake2b(f"{seed} {index} {state['roundings']}".encode(), digest_size=8)
+    # Each part of a split parameter gets noise of its own, and copies of a part get the same.
+    numbers = seed, index, state["roundings"], *(g.rank() for g in splitting_groups(param))
+    digest = hashlib.blake2b(" ".join(map(str, numbers)).encode(), digest_size=8)
     return int.from_bytes(digest.digest(), "little", signed=True)
 
 
@@ -98,12 +102,14 @@ class RowSparseOptimizer(Optimizer):
                         self._check_state_shapes(group, param)
                     if param.grad is not None and self._needs_kernel(group, param, param.grad):
                         self._check_supported(group, param)
-                        fused.append((group, param, index, *grouped_gradient(param, param.grad)))
+                        gradient = grouped_gradient(local(param), local_gradient(param))
+                        fused.append((group, param, index, *gradient))
                     elif param.grad is not None:
                         dense.append(param)
                     index += 1
-                if dense:
-                    dense_groups.append(group | {"params": dense})
+                for kind in (False, True):  # torch's foreach steps take DTensors only among theirs.
+                    if params := [param for param in dense if is_dtensor(param) == kind]:
+                        dense_groups.append(group | {"params": params})
             if dense_groups:
                 self._update_with_torch(dense_groups)
             for arguments in fused:
@@ -123,13 +129,14 @@ class RowSparseOptimizer(Optimizer):
                 f"{refused[0]} is not supported with sparse gradients, stochastic rounding or "
                 "row-wise Adagrad"
             )
-        state, dtype = self.state.get(param, {}), accumulator_dtype(param.dtype)
+
+    def _follow(self, param: Tensor, state: State) -> State:
+        """Brings the state to the parameter, which may have been moved or cast since."""
+        dtype = accumulator_dtype(param.dtype)
         for name, buffer in self._buffers_in(state).items():
-            if (buffer.dtype, buffer.device) != (dtype, param.device):
-                raise ValueError(
-                    f"the optimizer's {name} is {buffer.dtype} on {buffer.device}, expected "
-                    f"{dtype} on {param.device}. Move the model before creating the optimizer."
-                )
+            if buffer.dtype != dtype or buffer.device != param.device:
+                state[name] = buffer.to(param.device, dtype)
+        return state
 
     def _buffers_in(self, state: State) -> dict[str, Tensor]:
         return {name: state[name] for name in self._buffers if state.get(name) is not None}
@@ -137,11 +144,14 @@ class RowSparseOptimizer(Optimizer):
     def _update_with_kernel(
         self, group: Group, param: Tensor, index: int, values: Tensor, groups: Groups
     ) -> None:
-        state = self.state[param]
+        state = self._follow(param, self.state[param])
         kernel, lr, arguments = self._advance(group, param, state)
         is_noisy = _rounds_stochastically(group, param)
-        noise_key = _next_noise_key(group["seed"], index, state) if is_noisy else None
+        noise_key = _next_noise_key(group["seed"], index, param, state) if is_noisy else None
         common = bool(group["lazy"]), bool(group["maximize"]), noise_key, lr
+        if is_dtensor(param):
+            torch.autograd.graph.increment_version(param)
+            param, arguments = local(param), tuple(map(local, arguments))
         if param.dim() == 0:
             param = param[None]
             arguments = tuple(x[None] if isinstance(x, Tensor) else x for x in arguments)
@@ -157,7 +167,7 @@ class RowSparseOptimizer(Optimizer):
             for i, param in enumerate(group["params"]):
                 wide = group["params"][i] = _widened(param)
                 pairs.append((param, wide))
-                state = twin.state[wide] = self.state.get(param, {})
+                state = twin.state[wide] = self._follow(param, self.state.get(param, {}))
                 if group["fused"] and "step" in state:
                     state["step"] = state["step"].to(param.device)
         step: Any = super(RowSparseOptimizer, type(self)).step
@@ -170,7 +180,7 @@ class RowSparseOptimizer(Optimizer):
                 self.state[param] = twin.state[wide]
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Loads a checkpoint of this optimizer or of torch's. Options that it lacks are kept."""
+        """Copies a checkpoint of this optimizer or of torch's. Options that it lacks are kept."""
         buffers: dict[Tensor, dict[str, Tensor]] = {}
 
         # torch would cast the buffers to the parameter's dtype, so they go around its loader.
@@ -184,7 +194,7 @@ class RowSparseOptimizer(Optimizer):
                 for param, key in zip(own["params"], group["params"]):
                     if state := states.get(key):
                         loaded = buffers[param] = self._loaded_buffers(groups[-1], param, state)
-                        states[key] = {name: x for name, x in state.items() if name not in loaded}
+                        states[key] = deepcopy({k: x for k, x in state.items() if k not in loaded})
                 self._check_kind(group)
             return saved | {"state": states, "param_groups": groups}
 
@@ -214,7 +224,9 @@ class RowSparseOptimizer(Optimizer):
             )
         buffers, shape = self._buffers_in(state), self._buffer_shape(group, param)
         for name, buffer in buffers.items():
-            buffer = buffer.to(param.device, accumulator_dtype(param.dtype))
+            # torch.distributed.checkpoint fills our own buffers, which need no second copy.
+            is_foreign = buffer is not self.state.get(param, {}).get(name)
+            buffer = buffer.to(param.device, accumulator_dtype(param.dtype), copy=is_foreign)
             if buffer.is_sparse and not param.is_sparse:  # torch's SGD keeps such momentum.
                 buffer = as_selected_rows(buffer).to_dense()
             if buffer.shape == param.shape != shape:  # Plain Adagrad's sums, for row-wise.

@@ -43,6 +43,14 @@ class SGD(RowSparseOptimizer, torch.optim.SGD):
             params, args, kwargs, lazy=lazy, stochastic_rounding=stochastic_rounding, seed=seed
         )
 
+    def state_dict(self) -> dict[str, Any]:
+        """Lists all parameters or none, since torch.distributed.checkpoint loads no other."""
+        saved = super().state_dict()
+        if saved["state"]:
+            keys = (key for group in saved["param_groups"] for key in group["params"])
+            saved["state"] = {key: {} for key in keys} | saved["state"]
+        return saved
+
     def _advance(self, group: Group, param: Tensor, state: State) -> Rule:
         momentum, dampening = float(group["momentum"]), float(group["dampening"])
         if momentum and state.get("momentum_buffer") is None:

@@ -11,8 +11,8 @@ import torch
 
 from examples import recommender
 from examples.inputs import load_or_exit
+from tests.distributed.world import ON_LOOPBACK
 from tests.optim.cases import assert_identical
-from tests.test_distributed import ON_LOOPBACK
 
 pytestmark = pytest.mark.wiring
 

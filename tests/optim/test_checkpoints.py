@@ -20,7 +20,7 @@ from tests.optim.cases import (
     set_rows,
     stock,
 )
-from tests.support import DTYPES, assert_near
+from tests.support import DTYPES, assert_near, exact
 
 pytestmark = pytest.mark.wiring
 
@@ -160,3 +160,35 @@ def test_a_distributed_checkpoint_resumes_stochastic_rounding(kind, tmp_path):
     train(first, 2)
     train(resumed, 2)
     assert_identical(models[1].weight, models[0].weight)
+
+
+@pytest.mark.parametrize("table_dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dense_dtype", [torch.float32, torch.bfloat16])
+def test_plain_sgd_takes_its_distributed_state_dict_back(table_dtype, dense_dtype):
+    model = torch.nn.ParameterList([exact(6, 64, dtype=d) for d in (table_dtype, dense_dtype)])
+    optimizer = optim.SGD(model.parameters(), lr=0.01, stochastic_rounding=True)
+    train(optimizer, 1)
+    twin = deepcopy(model)
+    resumed = optim.SGD(twin.parameters(), lr=9.0)
+    set_optimizer_state_dict(twin, resumed, get_optimizer_state_dict(model, optimizer))
+    train(optimizer, 2)
+    train(resumed, 2)
+    assert_identical(twin.state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize("setting", STATEFUL)
+def test_a_loaded_optimizer_shares_no_state_with_its_source(setting):
+    source, loaded = (ours(setting, [parameter(6, 2), parameter(6, 2)]) for _ in range(2))
+    train(source, 1)
+    before = saved(source)
+    loaded.load_state_dict(source.state_dict())
+    train(loaded, 2)
+    assert_identical(source.state_dict()["state"], before["state"])
+
+
+def test_loading_its_own_state_takes_no_second_copy():
+    param = parameter(6, 2)
+    optimizer = optim.Adagrad([param])
+    sums = optimizer.state[param]["sum"]
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert optimizer.state[param]["sum"] is sums

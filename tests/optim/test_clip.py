@@ -84,3 +84,12 @@ def test_errors_change_nothing():
         with pytest.raises(IndexError, match="3"):
             clip(params, 1)
     assert_identical(good.grad.to_dense().double(), before)
+
+
+@pytest.mark.parametrize("clip", [optim.clip_grad_norm_, optim.clip_grad_value_])
+def test_a_used_up_generator_warns_at_the_caller(clip):
+    parameters = torch.nn.Linear(1, 1).parameters()
+    optim.SGD(parameters)
+    with pytest.warns(UserWarning, match="empty generator") as caught:
+        clip(parameters, 1)
+    assert caught[0].filename == __file__

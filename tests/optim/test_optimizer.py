@@ -144,15 +144,24 @@ def test_dense_step_is_differentiable():
     assert torch.autograd.grad(param.sum(), start)[0].tolist() == [-0.5, -0.5]
 
 
-def test_state_that_no_longer_fits_changes_nothing():
-    first, second = torch.ones(3, 2), torch.ones(3, 2)
-    optimizer = optim.Adagrad([first, second])
-    second.data = second.double()
-    set_rows(first, [0])
-    set_rows(second, [0])
-    with pytest.raises(ValueError, match=r"sum is torch\.float32 on cpu, expected torch\.float64"):
+@pytest.mark.parametrize("steps_before", [0, 1])
+@pytest.mark.parametrize("setting", STATEFUL)
+def test_state_follows_a_model_that_is_moved_and_cast(setting, steps_before, device):
+    model = torch.nn.ParameterList([exact(3, 2), exact(3, 2)])
+    twins = [copy_of(param, torch.float64) for param in model]
+    optimizer, reference = ours(setting, model.parameters(), lazy=False), stock(setting, twins)
+    for step in range(3):
+        if step == steps_before:
+            model.to(device, torch.float64)
+        for param, twin in zip(model, twins):
+            twin.grad = set_rows(param, [step, 0])
+        model[1].grad = model[1].grad.to_dense()
         optimizer.step()
-    assert (first == 1).all() and optimizer.state[first]["step"] == 0
+        reference.step()
+        optimizer.zero_grad()
+    for param, twin in zip(model, twins):
+        assert_near(param.float(), twin)
+        assert {buffer.dtype for buffer in buffers(optimizer, param).values()} == {torch.float64}
 
 
 def test_gradient_with_two_sparse_dimensions(device):

@@ -1,0 +1,1 @@
+"""What maintainers run: see docs/development.md."""

@@ -1,53 +1,31 @@
-"""Builds one CPU library per instruction set, a CUDA library if nvcc is there, and a build report.
+"""Builds one CPU library per instruction set, a CUDA library if it can, and a build report.
 
-PADDLE_OPS_CUDA=1 insists on the CUDA library, and PADDLE_OPS_CUDA=0 leaves it out.
-PADDLE_OPS_TEST_BUILD is for `make sanitize` and `make emulated-avx512`.
+docs/installation.md lists the options. PADDLE_OPS_TEST_BUILD is for `make sanitize` and
+`make emulated-avx512`.
 """
 
+import json
 import os
-import platform
-import re
 import shutil
-import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import pybind11
 import torch
 from setuptools import Extension, setup
 from torch.utils import cpp_extension
 
+sys.path.append(str(Path(__file__).parent))
+from build_support import targets
+
 CSRC = Path("csrc")
 # LibTorch's stable ABI: one build runs under every torch from 2.11 on.
 COMMON_FLAGS = ["-std=c++20", "-O3", "-DTORCH_TARGET_VERSION=0x020a000000000000"]
 HOST_FLAGS = ["-g0", "-fvisibility=hidden", "-ffp-contract=fast", "-fno-math-errno", "-Wno-psabi"]
-AVX2_FLAGS = ["-mavx2", "-mfma", "-mf16c", "-mbmi2"]
-AVX512_FLAGS = [*AVX2_FLAGS, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
-INSTRUCTION_SETS: dict[str, list[str]] = {"baseline": []}
-if platform.machine() == "x86_64":
-    INSTRUCTION_SETS |= {"avx2": AVX2_FLAGS, "avx512": AVX512_FLAGS}
 SANITIZER_FLAGS = ["-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-TEST_BUILD = os.environ.get("PADDLE_OPS_TEST_BUILD")
-if TEST_BUILD == "emulated-avx512":
-    emulation = ["-O1", "-include", str(Path("tools/emulated_avx512.h").resolve())]
-    INSTRUCTION_SETS = {"avx2": AVX2_FLAGS + emulation}
-DEFAULT_ARCHITECTURES = "7.5 8.0 9.0+PTX"
-
-
-def find_cuda_home() -> str | None:
-    wanted = os.environ.get("PADDLE_OPS_CUDA", "")
-    if wanted not in ("", "0", "1"):
-        sys.exit(f"paddle_ops: PADDLE_OPS_CUDA is {wanted!r}, expected 0 or 1")
-    home = os.environ.get("CUDA_HOME")
-    nvcc = shutil.which(f"{home}/bin/nvcc" if home else "nvcc")
-    if nvcc is None and wanted == "1":
-        sys.exit("paddle_ops: PADDLE_OPS_CUDA=1, but there is no nvcc on PATH or in CUDA_HOME")
-    if nvcc is None or wanted == "0":
-        return None
-    # nvcc may be a wrapper script, so ask it where it lives.
-    plan = subprocess.run([nvcc, "--dryrun", "-E", "x.cu"], capture_output=True, text=True)
-    here = re.search(r"_HERE_=(.+)", plan.stderr)
-    return str(Path(here[1]).parent if here else Path(nvcc).parent.parent)
+EMULATION_FLAGS = ["-O1", "-include", str(Path("tools/emulated_avx512.h").resolve())]
+TEST_BUILD = targets.choice("PADDLE_OPS_TEST_BUILD", "sanitize", "emulated-avx512")
 
 
 def kernel_library(name: str, sources: str, flags: dict[str, list[str]]) -> Extension:
@@ -69,29 +47,30 @@ def cpu_library(name: str, flags: list[str]) -> Extension:
     return library
 
 
-def cuda_library(home: str) -> Extension:
-    # torch looks for the toolkit only if it was itself built with CUDA.
-    cpp_extension.CUDA_HOME = home
-    flags = [*COMMON_FLAGS, "-DUSE_CUDA", "-UNDEBUG", "-Xcompiler=-fvisibility=hidden"]
+def cuda_library(cuda: targets.Cuda) -> Extension:
+    flags = [*COMMON_FLAGS, *cuda.flags, "-DUSE_CUDA", "-UNDEBUG", "-Xcompiler=-fvisibility=hidden"]
     library = kernel_library("_cuda", "cuda/*.cu", {"cxx": [], "nvcc": flags})
-    library.library_dirs += [f"{home}/lib64", f"{home}/lib"]
+    library.library_dirs += [f"{cuda.home}/lib64", f"{cuda.home}/lib"]
     library.libraries += ["cudart_static", "dl", "rt"]
     # A CUDA torch's libtorch brings in the library that defines the stream accessor.
     library.extra_link_args += ["-Wl,--no-as-needed", "-ltorch"]
     return library
 
 
-def build_report(architectures: str) -> Extension:
+def build_report(cpu_libraries: list[str], cuda: targets.Cuda | str) -> Extension:
+    built = isinstance(cuda, targets.Cuda)
     facts = {
         "TORCH_VERSION": torch.__version__,
-        "CPU_LIBRARIES": " ".join(INSTRUCTION_SETS),
-        "CUDA_ARCHITECTURES": architectures,
+        "CPU_LIBRARIES": " ".join(cpu_libraries),
+        "CUDA_ARCHITECTURES": cuda.architectures if built else "",
+        "CUDA_VERSION": cuda.version if built else "",
+        "CUDA_LEFT_OUT": "" if built else cuda.replace("$", ""),  # ninja would expand it.
     }
     return Extension(
         "paddle_ops._build_info",
         [str(CSRC / "build_info.cpp")],
         include_dirs=[pybind11.get_include()],
-        define_macros=[(f"PADDLE_OPS_{name}", f'"{value}"') for name, value in facts.items()],
+        define_macros=[(f"PADDLE_OPS_{name}", json.dumps(fact)) for name, fact in facts.items()],
         extra_compile_args={"cxx": ["-std=c++20", "-O1", "-g0", "-fvisibility=hidden"]},
         language="c++",
     )
@@ -105,26 +84,38 @@ class BuildLibraries(cpp_extension.BuildExtension):
                 f"paddle_ops: the C++ compiler {compiler!r} was not found. "
                 "Install GCC 12+ or Clang 14+, or point CXX at one."
             )
-        super().run()
+        if not isinstance(cuda, targets.Cuda):
+            print(f"paddle_ops: the CUDA kernels are left out, because {cuda}.", file=sys.stderr)
+            return super().run()
+        # torch finds the toolkit, accepts its version and tracks the headers of .cu files only if
+        # it was itself built with that CUDA. Ours carries its own runtime, so it need not be.
+        with (
+            patch.object(cpp_extension, "CUDA_HOME", cuda.home),
+            patch.object(cpp_extension, "IS_HIP_EXTENSION", False),
+            patch.object(torch.version, "cuda", cuda.version),
+            patch.dict(os.environ, TORCH_DONT_CHECK_COMPILER_ABI="1"),  # nvcc has accepted it.
+        ):
+            super().run()
 
     def build_extension(self, ext: Extension) -> None:
-        # The CPU libraries share their sources, so each needs its own folder of objects.
-        shared_temp = self.build_temp
-        self.build_temp = os.path.join(shared_temp, ext.name)
+        # The CPU libraries share their sources, so each needs its own folder of objects. Unlike
+        # pip's temporary folder it stays, so that the next build compiles only what has changed.
+        self.build_temp = os.path.join("build", "objects", TEST_BUILD, ext.name)
         super().build_extension(ext)
-        self.build_temp = shared_temp
 
 
 if torch.__version__ < "2.11.0.dev":
     sys.exit(f"paddle_ops needs torch 2.11 or newer, but torch {torch.__version__} is installed")
 
-extensions = [cpu_library(name, flags) for name, flags in INSTRUCTION_SETS.items()]
-architectures = ""
-if cuda_home := find_cuda_home():
-    architectures = os.environ.setdefault("TORCH_CUDA_ARCH_LIST", DEFAULT_ARCHITECTURES)
-    extensions.append(cuda_library(cuda_home))
+instruction_sets = targets.instruction_sets()
+if TEST_BUILD == "emulated-avx512":
+    instruction_sets = {"avx2": targets.AVX2_FLAGS + EMULATION_FLAGS}
+cuda = targets.find_cuda()
+extensions = [cpu_library(name, flags) for name, flags in instruction_sets.items()]
+if isinstance(cuda, targets.Cuda):
+    extensions.append(cuda_library(cuda))
 
 setup(
-    ext_modules=[*extensions, build_report(architectures)],
+    ext_modules=[*extensions, build_report(list(instruction_sets), cuda)],
     cmdclass={"build_ext": BuildLibraries},
 )

@@ -6,4 +6,6 @@ PYBIND11_MODULE(_build_info, module) {
   module.attr("torch_version") = PADDLE_OPS_TORCH_VERSION;
   module.attr("cpu_libraries") = PADDLE_OPS_CPU_LIBRARIES;
   module.attr("cuda_architectures") = PADDLE_OPS_CUDA_ARCHITECTURES;
+  module.attr("cuda_version") = PADDLE_OPS_CUDA_VERSION;
+  module.attr("cuda_left_out") = PADDLE_OPS_CUDA_LEFT_OUT;
 }

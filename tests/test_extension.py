@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch._C import DispatchKey, DispatchKeySet
 
 import paddle_ops
-from paddle_ops import _build_info, _extension
+from paddle_ops import _build_info
+from paddle_ops._core import build
 
 
 def test_the_cpu_library_is_the_one_that_torch_was_told_to_use():
@@ -19,20 +19,6 @@ def test_the_cpu_library_is_the_one_that_torch_was_told_to_use():
     assert f"CPU kernels:  {expected} in use" in paddle_ops.describe_build()
 
 
-def test_a_kernels_value_error_survives_a_torch_that_loses_its_type():
-    def kernel(*args):
-        try:
-            torch.ops.paddle_ops.sequence_reverse_out(*args)
-        except ValueError as error:
-            raise RuntimeError(str(error)) from None
-
-    call, offsets = _extension.with_value_errors(kernel), torch.tensor([0, 2])
-    with pytest.raises(ValueError, match=r"^out has 3 rows, expected 2"):
-        call(torch.empty(3, 1), torch.ones(2, 1), offsets)
-    with pytest.raises(RuntimeError, match="missing value for argument"):
-        call(torch.empty(2, 1))
-
-
 @pytest.mark.wiring
 def test_the_module_prints_the_build():
     printed = subprocess.check_output(
@@ -40,25 +26,69 @@ def test_the_module_prints_the_build():
         cwd=Path(paddle_ops.__file__).parents[1],
         text=True,
     )
-    assert f"CPU kernels:  {_extension.CPU_LIBRARY} in use" in printed
+    assert f"CPU kernels:  {build.CPU_LIBRARY} in use" in printed
     assert f"Running on:   torch {torch.__version__}" in printed
-    assert (_extension.WHY_NO_CUDA or _build_info.cuda_architectures) in printed
+    assert (build.WHY_NO_CUDA or _build_info.cuda_architectures) in printed
 
 
 @pytest.mark.wiring
-@pytest.mark.skipif(_extension.WHY_NO_CUDA is None, reason="the CUDA kernels are loaded")
-def test_a_cuda_tensor_without_cuda_kernels_says_what_to_do():
-    advice = "Install a CUDA build" if _build_info.cuda_architectures else "PADDLE_OPS_CUDA=1 pip"
-    kernel = torch.ops.paddle_ops.sequence_reverse_out.default
-    arguments = torch.empty(2, 1), torch.ones(2, 1), torch.tensor([0, 2])
-    with pytest.raises(RuntimeError, match=f"Got a CUDA tensor, but .*{advice}"):
-        kernel.redispatch(DispatchKeySet(DispatchKey.CUDA), *arguments)
+@pytest.mark.parametrize(
+    "best, built, chosen",
+    [
+        ("AVX512", "baseline avx2 avx512", "avx512"),
+        ("AVX512", "avx2", "avx2"),
+        ("DEFAULT", "baseline avx2 avx512", "baseline"),
+        ("SVE256", "baseline", "baseline"),
+        ("AVX2", "avx512", None),
+    ],
+)
+def test_the_best_library_that_the_cpu_can_run_is_chosen(monkeypatch, best, built, chosen):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: best)
+    monkeypatch.setattr(_build_info, "cpu_libraries", built)
+    if chosen:
+        assert build._choose_cpu_library() == chosen
+    else:
+        with pytest.raises(ImportError, match="built only for avx512, but torch uses avx2"):
+            build._choose_cpu_library()
 
 
 @pytest.mark.wiring
-def test_a_build_without_nvcc_says_how_to_rebuild(monkeypatch):
-    monkeypatch.setattr(_build_info, "cuda_architectures", "")
-    assert "PADDLE_OPS_CUDA=1 pip install" in _extension._why_no_cuda()
+@pytest.mark.parametrize(
+    "facts, said",
+    [
+        ({}, "built for 8.0 9.0+PTX, in use"),
+        ({"card": (8, 6)}, "PTX, in use"),
+        ({"card": (12, 0)}, "PTX, in use"),
+        ({"nvcc": "13.2"}, "PTX, in use"),
+        ({"nvcc": "12.8"}, "PTX, in use"),
+        ({"card": None, "driver": None}, "torch finds no GPU"),
+        ({"card": (7, 5)}, "not in use: the build holds no code for Card (compute capability 7.5)"),
+        ({"card": (10, 3), "built": "10.0a+PTX"}, "holds no code"),
+        ({"card": (12, 0), "nvcc": "13.2"}, "CUDA 13.0 cannot compile the PTX of CUDA 13.2"),
+        ({"driver": "12.8"}, "driver supports CUDA 12.8, and paddle_ops was built with CUDA 13.0"),
+        ({"torch": None}, "Install a CUDA build of torch"),
+        ({"built": ""}, "because there is no nvcc on PATH. Once that is put right, rebuild"),
+        ({"built": "", "torch": None, "hip": "7.1"}, "has no ROCm kernels"),
+    ],
+)
+def test_the_description_gives_the_true_state_of_the_cuda_kernels(monkeypatch, facts, said):
+    versions = {"nvcc": "13.0", "driver": "13.0", "torch": "13.0", "hip": None}
+    facts = versions | {"built": "8.0 9.0+PTX", "card": (9, 0)} | facts
+    for owner, name, value in [
+        (_build_info, "cuda_architectures", facts["built"]),
+        (_build_info, "cuda_version", facts["nvcc"]),
+        (_build_info, "cuda_left_out", "there is no nvcc on PATH"),
+        (torch.version, "cuda", facts["torch"]),
+        (torch.version, "hip", facts["hip"]),
+        (torch.cuda, "is_available", lambda: bool(facts["card"])),
+        (torch.cuda, "device_count", lambda: 1),
+        (torch.cuda, "get_device_capability", lambda index: facts["card"]),
+        (torch.cuda, "get_device_name", lambda index: "Card"),
+        (build, "_driver_version", lambda: facts["driver"]),
+    ]:
+        monkeypatch.setattr(owner, name, value, raising=False)
+    monkeypatch.setattr(build, "WHY_NO_CUDA", build._why_no_cuda())
+    assert said in paddle_ops.describe_build()
 
 
 @pytest.mark.wiring

@@ -14,8 +14,8 @@ PADDLE_OPS_CUDA=0 PADDLE_OPS_TEST_BUILD=$kind python setup.py --quiet \
 
 # Run beside a copy of the tests, so that the checkout's own build is not the one imported.
 cd "$target/tree"
-rm -rf tests benchmarks examples
-cp -r "$root"/{tests,benchmarks,examples,pyproject.toml} .
+rm -rf tests benchmarks examples tools build_support
+cp -r "$root"/{tests,benchmarks,examples,tools,build_support,pyproject.toml} .
 if [ "$kind" = sanitize ]; then
   # ASan must find libstdc++ when it starts, or the first C++ exception crashes it.
   LD_PRELOAD="$($compiler -print-file-name=libasan.so) $($compiler -print-file-name=libstdc++.so)"

@@ -10,6 +10,7 @@ import re
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -29,7 +30,8 @@ def _arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("device", choices=["cpu", "cuda"])
     add("families", nargs="*", metavar="FAMILY", help=f"any of {', '.join(FAMILIES)}; default: all")
-    add("--only", type=regex, default="", metavar="REGEX", help="run the jobs so named")
+    add("--only", type=regex, metavar="REGEX", help="run the jobs so named")
+    add("--without", type=regex, metavar="REGEX", help="leave out the peers so named; . is all")
     add("--data", type=Path, metavar="FOLDER", help="real matrices, as SciPy's .npz files")
     add("--json", type=Path, metavar="FILE", help="for benchmarks.report and benchmarks.chart")
     add("--chart", type=Path, metavar="FILE.svg", help="draw the speed-up of each group")
@@ -60,16 +62,17 @@ def _arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
     return args
 
 
-def _jobs(setup: Setup, families: Iterable[str], only: re.Pattern[str]) -> Iterator[Job]:
+def _jobs(setup: Setup, families: Iterable[str], without: re.Pattern[str] | None) -> Iterator[Job]:
     found = False
     for family in families:
         torch.manual_seed(0)
         for job in importlib.import_module(f"benchmarks.families.{family}").jobs(setup):
-            if only.search(job.name):
+            if setup.wants(job.name):
                 found = True
-                yield job
+                peers = {k: f for k, f in job.peers.items() if not (without and without.search(k))}
+                yield replace(job, peers=peers)
     if not found:
-        sys.exit(f"no job's name matches {only.pattern!r}")
+        sys.exit("no job's name matches --only")
 
 
 def _machine(device: str) -> str:
@@ -89,9 +92,10 @@ def _check_all(jobs: Iterable[Job]) -> None:
         sys.exit(f"the routes differ in: {'; '.join(failures)}")
 
 
-def _time_all(jobs: Iterable[Job], setup: Setup, json: Path | None) -> Run:
+def _time_all(jobs: Iterable[Job], setup: Setup, json: Path | None, remark: str) -> Run:
     rate = copy_rate(setup)
-    run = Run(f"{_machine(setup.device)}, torch {torch.__version__}, copy {rate / 1e6:.0f} GB/s")
+    machine = f"{_machine(setup.device)}, torch {torch.__version__}, copy {rate / 1e6:.0f} GB/s"
+    run = Run(machine + remark)
     print(run.machine)
     for job in jobs:
         run.results.append(measure(job, setup.device, rate))
@@ -105,13 +109,14 @@ def _time_all(jobs: Iterable[Job], setup: Setup, json: Path | None) -> Run:
 def main(arguments: Sequence[str] | None = None) -> None:
     args = _arguments(arguments)
     warnings.filterwarnings("ignore", "Sparse (CSR tensor support|invariant checks)")
-    setup = Setup(args.device, args.data)
-    jobs = partial(_jobs, setup, args.families or FAMILIES, args.only)
+    setup = Setup(args.device, args.data, args.only)
+    jobs = partial(_jobs, setup, args.families or FAMILIES, args.without)
     if args.check:
         return _check_all(jobs())
     if args.chart and not any(job.peers for job in jobs()):
         sys.exit("--chart would be empty: none of these jobs has a peer")
-    run = _time_all(jobs(), setup, args.json)
+    remark = f", without the peers named {args.without.pattern!r}" if args.without else ""
+    run = _time_all(jobs(), setup, args.json, remark)
     if args.chart:
         from benchmarks.chart import draw  # Only a chart needs matplotlib.
 

@@ -41,7 +41,7 @@ def check(job: Job) -> tuple[bool, str]:
             distances[name] = _distance(ours, _tensors(read(result)))
     close = [distance <= TOLERANCES[ours[0].dtype] for distance in distances.values()]
     # Some stock routes round after every addition, so in bfloat16 they differ among themselves.
-    agrees = any(close) if ours[0].dtype == torch.bfloat16 else all(close)
+    agrees = any(close) if close and ours[0].dtype == torch.bfloat16 else all(close)
     verdict = ("agrees" if distances else "runs") if agrees else "DIFFERS"
     details = ", ".join([f"{name} {d:.0e}" for name, d in distances.items()] + remarks)
     return agrees, f"{job.name:52} {verdict:7} | {details}"

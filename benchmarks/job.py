@@ -1,7 +1,10 @@
 """What a family describes: jobs, and the routes that do them."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +19,11 @@ OURS = "ours"
 class Setup:
     device: str
     data: Path | None = None  # A folder of real matrices.
+    only: re.Pattern[str] | None = None  # The names of the jobs to run.
+
+    def wants(self, *names: str) -> bool:
+        """Lets a family skip the costly preparation of jobs that will not run."""
+        return self.only is None or any(map(self.only.search, names))
 
     def size(self, cpu: int, cuda: int) -> int:
         return cuda if self.device == "cuda" else cpu
@@ -46,6 +54,13 @@ class Job:
     @property
     def routes(self) -> dict[str, Route]:
         return {OURS: self.ours, **self.peers, **self.baselines}
+
+
+@cache  # So that a run names each missing peer once.
+def installed(module: str) -> bool:
+    if not (found := find_spec(module) is not None):
+        print(f"Leaving out the peer {module}, which is not installed")
+    return found
 
 
 def compiled(route: Route) -> Route:

@@ -79,8 +79,33 @@ def test_matrix_is_read_in_its_own_format(tmp_path, pattern, layout):
     else:
         np.savez(tmp_path / "m.npz", indptr=pattern.indptr, indices=pattern.indices, shape=(6, 8))
     ((name, read),) = matrices.real(Setup("cpu", tmp_path))
-    assert (name, read.format) == ("m", "csr")
-    assert np.array_equal(read.toarray(), pattern.toarray())
+    assert (name, read.layout) == ("m", torch.sparse_csr)
+    assert np.array_equal(read.to_dense(), pattern.toarray())
+
+
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_a_generated_graph_has_its_edges_and_skewed_degrees(symmetric):
+    graph = matrices.power_law(Setup("cpu"), 500, 10_000, symmetric=symmetric)
+    dense = graph.to_dense()
+    assert 10_000 <= dense.count_nonzero() == len(graph.values()) < 10_200
+    assert torch.equal(dense, dense.T) == symmetric
+    assert dense.sum(1).max() > 10 * dense.sum(1).median()
+
+
+def test_a_large_graph_is_made_only_for_the_jobs_that_are_asked_for(monkeypatch, capsys):
+    made, power_law = [], matrices.power_law
+
+    def tiny(setup, nodes, edges):
+        made.append(edges)
+        return power_law(setup, 50, 200)
+
+    monkeypatch.setattr(matrices, "power_law", tiny)
+    command.main(["cpu", "large", "--check", "--only", "spmm.* 2M edges n=32", "--without", "bag"])
+    (line,) = capsys.readouterr().out.splitlines()
+    assert made == [2_000_000] and "torch.sparse" in line and "bag" not in line
+    with pytest.raises(SystemExit, match="no job's name matches"):
+        command.main(["cpu", "large", "--check", "--only", "nothing"])
+    assert made == [2_000_000]
 
 
 def test_each_skipped_file_is_named_once(tmp_path, pattern, capsys):

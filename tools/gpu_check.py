@@ -9,75 +9,105 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
 ROOT = Path(__file__).resolve().parents[1]
-PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
+PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+CHECK = [sys.executable, "-m", "paddle_ops", "check"]
 GPU_ONLY = "tests/contract/test_cuda.py"
 HUGE = "2_to_the_31 or huge_operand"  # These take tens of gigabytes, so they run one at a time.
-# Every kernel, without the tests that trip an assertion on purpose or need gigabytes.
-EVERY_KERNEL = ["-m", "not wiring", "-k", "cuda and not grid"]
-EVERY_KERNEL += ["--ignore=tests/contract", "--ignore=tests/examples"]
-# racecheck sees only shared memory, which only the transpose and CUB use.
-SHARED_MEMORY = [
-    *("-k", "cuda"),
-    "tests/sparse/test_matrix.py::test_transposed_operands_of_any_size",
-    "tests/sparse/test_matrix.py::test_entries_keep_their_order_and_repeats_add_up",
-    "tests/rows/test_selected_rows.py::test_merge_sorts_rows_of_any_height",
-    "tests/rows/test_selected_rows.py::test_100_000_bfloat16_ones_round_once",
-]
-SANITIZER = ["compute-sanitizer", "--error-exitcode=1", "--tool"]
 OUR_KERNELS = ["--kernel-name", "kns=paddle_ops", "--kernel-name", "kns=DeviceRadixSort"]
+# One or two jobs of each kind, beside the peers that need no compiling.
+QUICK_FAMILIES = ["products", "context", "encoding", "row_conv", "pooling", "rows"]
+QUICK_JOBS = "n=128|sentences|^context|^position|^merge|^adam|^EmbeddingBag step sum"
+QUICK_SECONDS = 480
+GRACE_SECONDS = 8  # For an interrupted step to write what it has found.
+_running: set[subprocess.Popen[bytes]] = set()
 
 
-def steps(logs: Path, data: Path | None, workers: int) -> dict[str, list[str]]:
-    tests = [*PYTEST, "-n", str(workers), "--dist", "worksteal"]
-    timing = [sys.executable, "-m", "benchmarks", "cuda", "--json", str(logs / "benchmarks.json")]
-    small = ["-k", f"not ({HUGE})"]
-    return {
-        "kernels": [*tests, *small, "-m", "not wiring"],
-        "streams": [*tests, *small, GPU_ONLY],
-        "sizes": [*PYTEST, "-k", HUGE, "tests/contract"],
-        "wiring": [*tests, *small, "-m", "wiring", f"--ignore={GPU_ONLY}"],
-        "memcheck": [*SANITIZER, "memcheck", *OUR_KERNELS, *tests, *EVERY_KERNEL],
+@dataclass(frozen=True)
+class Stage:
+    """Steps that run side by side."""
+
+    steps: dict[str, list[str]]
+    quick_seconds: float
+
+
+def stages(args: argparse.Namespace) -> list[Stage]:
+    """In order of value, so that a run that is cut short has done what matters most."""
+    device = "cpu" if args.rehearse else "cuda"
+
+    def tests(share: float, wanted: str) -> list[str]:
+        workers = max(1, round(share * args.workers))
+        keywords = f"{wanted} and not ({HUGE})"
+        return [*PYTEST, "-n", str(workers), "--dist", "worksteal", "-k", keywords]
+
+    def sanitized(tool: str, command: list[str]) -> list[str]:
         # initcheck must also see torch's kernels, which write our inputs.
-        "initcheck": [*SANITIZER, "initcheck", *tests, "--no-fill", *EVERY_KERNEL],
-        "racecheck": [*SANITIZER, "racecheck", *OUR_KERNELS, *PYTEST, *SHARED_MEMORY],
-        "benchmarks": [*timing, *(["--data", str(data.resolve())] if data else [])],
+        kernels = [] if tool == "initcheck" else OUR_KERNELS
+        sanitizer = ["compute-sanitizer", "--error-exitcode=1", "--tool", tool, *kernels]
+        return command if args.rehearse else [*sanitizer, *command]
+
+    timing = [sys.executable, "-m", "benchmarks", device, "--json", f"{args.logs}/benchmarks.json"]
+    timing += ["--data", str(args.data.resolve())] if args.data else []
+    if args.quick:
+        timing += [*QUICK_FAMILIES, "--only", QUICK_JOBS, "--without", "compiled"]
+        on_device, memcheck, initcheck = device, CHECK, CHECK
+    else:
+        on_device = "test"
+        # Without the tests that trip an assertion on purpose or need gigabytes.
+        memcheck = [*tests(0.3, f"{device} and not grid"), "-m", "not wiring"]
+        memcheck += ["--ignore=tests/contract", "--ignore=tests/examples"]
+        initcheck = [*memcheck, "--no-fill"]
+    first = {
+        "check": CHECK,
+        "kernels": [*tests(0.75, on_device), "-m", "not wiring", f"--ignore={GPU_ONLY}"],
+        "streams": [*tests(0.25, "test"), GPU_ONLY],
+        "nccl": [*PYTEST, "-k", "nccl", "tests/distributed"],
+        "memcheck": sanitized("memcheck", memcheck),
     }
+    last = {
+        "racecheck": sanitized("racecheck", CHECK),
+        "initcheck": sanitized("initcheck", initcheck),
+        "wiring": [
+            *tests(0.75, f"{on_device} and not nccl"),
+            "-m",
+            "wiring",
+            f"--ignore={GPU_ONLY}",
+        ],
+        "sizes": [*PYTEST, "-k", HUGE, "tests/contract"],
+    }
+    return [Stage(first, 200), Stage({"benchmarks": timing}, 140), Stage(last, QUICK_SECONDS)]
 
 
-def require_working_build() -> None:
-    """Launches one kernel, since a build that cannot would fail every step in the same way."""
+def require_working_build(rehearse: bool) -> str:
+    """Returns a description. A build that cannot run would fail every step in the same way."""
     sys.path.insert(0, str(ROOT))
-    import paddle_ops
+    import torch
 
-    print(paddle_ops.describe_build())
-    if not torch.cuda.is_available():
-        sys.exit("torch sees no GPU, so nothing was checked")
-    card, capability = (
-        torch.cuda.get_device_name(),
-        "{}.{}".format(*torch.cuda.get_device_capability()),
-    )
-    print(f"GPU:          {card}, compute capability {capability}, CUDA {torch.version.cuda}\n")
-    try:
-        paddle_ops.sequence_pool(torch.ones(1, 1, 1, device="cuda")).item()
-    except RuntimeError as error:
-        if "no kernel image" in str(error) and "paddle_ops" in str(error):
-            sys.exit(
-                f"The build holds no code for the {card}, so nothing was checked. "
-                f"Rebuild with TORCH_CUDA_ARCH_LIST={capability}."
-            )
-        sys.exit(f"The first kernel failed, so nothing was checked: {error}")
+    from paddle_ops._core import build
+
+    if rehearse:
+        return f"{build.describe_build()}\nA rehearsal on the CPU, which checks no CUDA kernel."
+    if problem := build.why_not_on_gpu(0) if torch.cuda.is_available() else "torch sees no GPU":
+        sys.exit(f"Nothing was checked: {problem}")
+    card = f"{torch.cuda.get_device_name()}, CUDA {torch.version.cuda}"
+    return f"{build.describe_build()}\nGPU:          {card}"
 
 
-def run(name: str, command: list[str], log: Path, timeout: float) -> str:
+def run(command: list[str], log: Path, seconds: float) -> str:
+    if seconds <= 0:
+        log.write_text("")
+        return "not reached"
     paths = filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])
-    env = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "OMP_WAIT_POLICY": "passive"}
+    env = {"OMP_NUM_THREADS": "2", **os.environ, "PYTHONPATH": os.pathsep.join(paths)}
+    env |= {"OMP_WAIT_POLICY": "passive", "PYTHONUNBUFFERED": "1"}
     # Without torch's cache every tensor is an allocation of its own, whose bounds a sanitizer sees.
-    if name.endswith("check"):
+    if command[0] == "compute-sanitizer":
         env["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
     with log.open("w") as file:
         try:
@@ -86,43 +116,93 @@ def run(name: str, command: list[str], log: Path, timeout: float) -> str:
             )
         except FileNotFoundError:
             return f"no {command[0]}"
+    _running.add(step)
+    try:
+        return "FAILED" if step.wait(seconds) else "passed"
+    except subprocess.TimeoutExpired:
+        return "cut short"
+    finally:
+        stop(step)
+
+
+def stop(step: subprocess.Popen[bytes]) -> None:
+    """Interrupted, pytest reports its failures so far. Killed, no worker keeps the GPU busy."""
+    step.send_signal(signal.SIGINT)
+    with suppress(subprocess.TimeoutExpired):
+        step.wait(GRACE_SECONDS)
+    with suppress(ProcessLookupError):
+        os.killpg(step.pid, signal.SIGKILL)
+    step.wait()
+    _running.discard(step)
+
+
+def run_together(
+    steps: dict[str, list[str]], logs: Path, seconds: float
+) -> Iterator[tuple[str, str]]:
+    """Yields each step's outcome and its line of the table, as it ends."""
+    start = time.monotonic()
+    with ThreadPoolExecutor(len(steps)) as pool:
+        names = {pool.submit(run, steps[n], logs / f"{n}.log", seconds): n for n in steps}
         try:
-            return "FAILED" if step.wait(timeout) else "passed"
-        except subprocess.TimeoutExpired:
-            return "timed out"
+            for future in as_completed(names):
+                name, outcome, spent = names[future], future.result(), time.monotonic() - start
+                last_line = (
+                    (logs / f"{name}.log").read_text(errors="replace").strip().rpartition("\n")[2]
+                )
+                yield outcome, f"{name:12}{outcome:22}{spent:5.0f} s  {last_line[:70]}"
         finally:
-            if step.poll() is None:  # Its workers would keep the GPU busy in later steps.
-                os.killpg(step.pid, signal.SIGKILL)
-                step.wait()
+            for step in list(_running):
+                stop(step)
 
 
-def main() -> None:
-    names = list(steps(Path(), None, 1))
+def arguments(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--only", nargs="+", choices=names, default=names, help="the steps to run; default: all")
+    add("--quick", action="store_true", help="the most valuable parts, in eight minutes")
+    add("--only", nargs="+", metavar="STEP", help="the steps to run; default: all")
+    add("--seconds", type=float, help="the limit for the whole run")
     add("--data", type=Path, help="a folder of real matrices for the benchmarks")
     add("--logs", type=Path, default=ROOT / "build/gpu-check", help="gets one log per step")
-    add("--workers", type=int, default=4, help="processes that run tests")
-    add("--timeout", type=float, default=1800, help="seconds per step")
-    args = parser.parse_args()
-    require_working_build()
+    cores = len(os.sched_getaffinity(0))
+    add("--workers", type=int, default=min(12, cores), help="processes that run tests")
+    add("--rehearse", action="store_true", help="run the steps on the CPU, to try this script")
+    args = parser.parse_args(argv)
+    args.logs = args.logs.resolve()
+    names = [name for stage in stages(args) for name in stage.steps]
+    if unknown := set(args.only or ()) - set(names):
+        parser.error(f"unknown step {unknown.pop()!r}, expected one of {', '.join(names)}")
+    args.only = args.only or names
+    return args
 
+
+def main(argv: list[str] | None = None) -> int:
+    args = arguments(argv)
+    # A background job ignores interrupts, and the steps would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    total = args.seconds or (QUICK_SECONDS if args.quick else 4 * 3600)
+    deadline = time.monotonic() + total - GRACE_SECONDS
+    header = require_working_build(args.rehearse)
     args.logs.mkdir(parents=True, exist_ok=True)
-    outcomes = {}
-    for name, command in steps(args.logs.resolve(), args.data, args.workers).items():
-        if name in args.only:
-            log, start = args.logs / f"{name}.log", time.monotonic()
-            outcomes[name] = run(name, command, log, args.timeout)
-            last_line = log.read_text().strip().rpartition("\n")[2]
-            print(
-                f"{name:12}{outcomes[name]:22}{time.monotonic() - start:5.0f} s  {last_line[:70]}",
-                flush=True,
-            )
-    if outcomes.get("benchmarks") == "passed":
-        print("\n" + (args.logs / "benchmarks.log").read_text().rpartition("\n\n")[2])
-    sys.exit(any(outcome != "passed" for outcome in outcomes.values()))
+    outcomes = []
+    with (args.logs / "summary.txt").open("w") as summary:
+
+        def say(text: str) -> None:
+            for file in (sys.stdout, summary):
+                print(text, file=file, flush=True)
+
+        say(header + "\n")
+        for stage in stages(args):
+            if steps := {name: step for name, step in stage.steps.items() if name in args.only}:
+                seconds = deadline - time.monotonic()
+                if args.quick:
+                    seconds = min(seconds, stage.quick_seconds * total / QUICK_SECONDS)
+                for outcome, line in run_together(steps, args.logs, seconds):
+                    outcomes.append(outcome)
+                    say(line)
+        if "benchmarks" in args.only:
+            say("\n" + (args.logs / "benchmarks.log").read_text().rpartition("\n\n")[2])
+    return int(any(outcome != "passed" for outcome in outcomes))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -9,6 +9,7 @@ FAMILIES = (
     "pooling",
     "products",
     "widths",
+    "large",
     "linear",
     "one_use",
     "scaling",

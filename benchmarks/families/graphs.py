@@ -93,8 +93,7 @@ def _jobs(setup: Setup, name: str, adjacency: SparseMatrix, model: GCN | GAT) ->
 def jobs(setup: Setup) -> Iterator[Job]:
     name, pattern = REAL_GRAPH, dict(matrices.real(setup)).get(REAL_GRAPH)
     if pattern is None:
-        name, directed = "power-law", matrices.power_law(12_000, 600_000)
-        pattern = directed + directed.T
+        name, pattern = "power-law", matrices.power_law(setup, 12_000, 1_000_000, symmetric=True)
     adjacency = SparseMatrix.from_torch(matrices.random_csr(setup, pattern))
     for model in (GCN, GAT):
         yield from _jobs(setup, name, adjacency, model(FEATURES, CLASSES))

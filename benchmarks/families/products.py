@@ -9,13 +9,17 @@ import paddle_ops
 from benchmarks import matrices, stock_products
 from benchmarks.job import Job, Setup, with_backward
 
+GROUPS = ("spmm", "sddmm", "train")
+
 
 def product_jobs(setup: Setup, name: str, csr: Tensor, width: int, tag: str = "") -> Iterator[Job]:
     """The three jobs on one matrix. `tag` ends the names of their groups."""
+    case = f"{name} n={width}"
+    if not setup.wants(*(f"{group}{tag} {case}" for group in GROUPS)):
+        return
     matrix, values = paddle_ops.SparseMatrix.from_torch(csr), csr.values().clone().requires_grad_()
     grad, b = (setup.randn(rows, width, dtype=csr.dtype) for rows in csr.shape)
     learnt = b.detach().requires_grad_()
-    case = f"{name} n={width}"
     traffic = (4 + values.itemsize) * matrix.nnz + b.nbytes + grad.nbytes
     yield Job(
         f"spmm{tag}",

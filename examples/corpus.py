@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import combinations
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import NamedTuple
@@ -150,15 +151,43 @@ def read_conllu(path: Path) -> list[list[Token]]:
     return sentences
 
 
+def _splits_named(path: Path) -> set[str]:
+    return set(re.findall("[a-z]+", path.name.lower())) & set(SPLITS)
+
+
+def _may_hold_a_treebank(path: Path) -> bool:
+    """A treebank's folder also has a licence, notes and raw text, such as `en_ewt-ud-dev.txt`."""
+    if path.is_dir():
+        return bool(_splits_named(path))
+    with path.open("rb") as file:
+        has_word_line = re.search(rb"(?m)^1(\t[^\t\n]+){9}$", file.read(2**16))
+    return ".conll" in path.name.lower() or bool(has_word_line and _splits_named(path))
+
+
+def _treebank_files(folder: Path) -> Iterator[Path]:
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith("."):
+            continue
+        if path.name.lower().endswith((".conllu", ".conllu.txt")):  # Browsers and Notepad add .txt.
+            yield path
+        elif _may_hold_a_treebank(path):
+            raise ValueError(
+                f"{path.name} would be left out, since only .conllu files in the folder itself are "
+                "read: rename it, unpack it or move it away"
+            )
+
+
 def _load_treebank(folder: Path) -> Corpus:
     splits: dict[str, list[list[Token]]] = {}
-    for path in sorted(folder.iterdir()):
-        if path.suffix.lower() != ".conllu" or path.name.startswith("."):
-            continue
-        named = set(re.findall("[a-z]+", path.stem.lower())) & set(SPLITS)
+    files = {path: read_conllu(path) for path in _treebank_files(folder)}
+    for (first, sentences), (second, others) in combinations(files.items(), 2):
+        if sentences == others:
+            raise ValueError(f"{first.name} and {second.name} hold the same sentences")
+    for path, sentences in files.items():
+        named = _splits_named(path)
         if len(named) != 1:
             raise ValueError(f"the name {path.name} must hold one of the words train, dev and test")
-        splits.setdefault(named.pop(), []).extend(read_conllu(path))
+        splits.setdefault(named.pop(), []).extend(sentences)
     for name in ("train", "test"):
         if name not in splits:
             raise ValueError(f"it has no {name} file, such as en_ewt-ud-{name}.conllu")

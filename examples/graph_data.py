@@ -1,8 +1,10 @@
 """Graphs with labelled nodes: generated, or read from an `.npz` file."""
 
+from itertools import combinations
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -56,24 +58,60 @@ def _pattern(archive: Archive, prefix: str) -> SparseMatrix:
     return SparseMatrix.csr(indptr, indices, None, shape)
 
 
+def _undirected(archive: Archive, listed: SparseMatrix) -> SparseMatrix:
+    """Each link once in each direction. The models add the self-loops."""
+    nodes, (rows, columns) = listed.shape[0], listed.coordinates()
+    is_link = rows != columns
+    if "data" in archive.arrays:  # SciPy keeps an entry that was set to zero.
+        is_link &= archive.numbers("data", len(rows)) != 0
+    rows, columns = rows[is_link].long(), columns[is_link].long()
+    keys = torch.cat([rows * nodes + columns, columns * nodes + rows]).unique()
+    return SparseMatrix.coo(keys // nodes, keys % nodes, None, listed.shape)
+
+
+def _node_numbers(archive: Archive, key: str, nodes: int) -> Tensor:
+    array = archive.array(key)
+    if array.shape == (nodes,) and np.isin(array, (0, 1)).all():
+        if not array.any():
+            raise ValueError(f"{key} is a mask that selects no node")
+        return torch.from_numpy(np.flatnonzero(array))
+    numbers = archive.ids(key, nodes)
+    if len(repeated := (numbers.bincount() > 1).nonzero()):
+        raise ValueError(
+            f"{key} lists node {int(repeated[0])} more than once, expected distinct node numbers "
+            f"or a mask of {nodes} zeros and ones"
+        )
+    return numbers
+
+
+def _split(archive: Archive, nodes: int) -> list[Tensor]:
+    parts = {
+        key: _node_numbers(archive, key, nodes) for key in ("train_idx", "val_idx", "test_idx")
+    }
+    for (first, numbers), (second, others) in combinations(parts.items(), 2):
+        if len(shared := numbers[torch.isin(numbers, others)]):
+            raise ValueError(f"node {int(shared[0])} is in both {first} and {second}")
+    return list(parts.values())
+
+
 def load_graph(path: Path) -> Graph:
     """Reads an `.npz` file with these arrays.
 
-    - `indptr`, `indices`, `shape`: the adjacency in CSR form, with each edge in both directions.
+    - `indptr`, `indices`, `shape`: the adjacency in CSR form. A link counts once and in both
+      directions, however it is listed. If there is `data`, a zero is no link; weights are not used.
     - `feat_indptr`, `feat_indices`, `feat_data`, `feat_shape`: the features in CSR form.
-    - `labels`, `train_idx`, `val_idx`, `test_idx`: each node's class, and the split.
+    - `labels`: each node's class.
+    - `train_idx`, `val_idx`, `test_idx`: node numbers or masks, with no node in two of them.
     """
     archive = Archive(path)
     adjacency, features = _pattern(archive, ""), _pattern(archive, "feat_")
     nodes = features.shape[0]
     if adjacency.shape != (nodes, nodes):
         raise ValueError(f"shape is {adjacency.shape}, but there are features for {nodes} nodes")
-    values = torch.from_numpy(archive.array("feat_data").astype("float32"))
-    if not values.isfinite().all():
-        raise ValueError("feat_data holds NaN or inf, expected finite numbers")
+    values = archive.numbers("feat_data", features.nnz)
     return Graph(
-        adjacency,
+        _undirected(archive, adjacency),
         _row_normalized(features.with_values(values)),
         archive.ids("labels", limit=nodes, count=nodes),
-        *(archive.ids(f"{part}_idx", nodes) for part in ("train", "val", "test")),
+        *_split(archive, nodes),
     )

@@ -58,6 +58,16 @@ class Archive:
             raise ValueError(f"it has no array {key!r}, only {', '.join(self.arrays)}")
         return self.arrays[key]
 
+    def numbers(self, key: str, count: int) -> Tensor:
+        """A vector of `count` finite float32."""
+        array = self.array(key)
+        if array.dtype.kind not in "biuf" or array.shape != (count,):
+            raise ValueError(f"{key} is {array.dtype}{list(array.shape)}, expected {count} numbers")
+        numbers = torch.from_numpy(array.astype(np.float32))
+        if not numbers.isfinite().all():
+            raise ValueError(f"{key} holds NaN or infinity")
+        return numbers
+
     def ids(self, key: str, limit: int = 2**31, count: int | None = None) -> Tensor:
         """A vector of `count` int64, or of any number but none, each in `[0, limit)`."""
         array = self.array(key)

@@ -3,7 +3,7 @@
     python -m examples.recommender --checkpoint run.pt
     torchrun --nproc-per-node 2 -m examples.recommender
 
-The first 90% of the ratings are for training and the rest for testing.
+A tenth of the ratings is held out for testing.
 """
 
 import argparse
@@ -36,8 +36,21 @@ class Ratings(NamedTuple):
     items: Tensor  # [N]
     scores: Tensor  # [N]
 
-    def take(self, index: Tensor | slice) -> "Ratings":
+    def take(self, index: Tensor) -> "Ratings":
         return Ratings(*(column[index] for column in self))
+
+    def split(self, held_out: str) -> tuple["Ratings", "Ratings"]:
+        """Nine tenths for training, and a "random" or the "last" tenth for testing."""
+        order = torch.arange(len(self.scores))
+        if held_out == "random":  # Sorting first makes the draw the same for any order of the file.
+            for column in self:
+                order = order[column[order].argsort(stable=True)]
+            order = order[torch.randperm(len(order), generator=torch.Generator().manual_seed(0))]
+        training, test = order.tensor_split([len(order) * 9 // 10])
+        return self.take(training), self.take(test)
+
+    def to(self, device: torch.device) -> "Ratings":
+        return Ratings(*(column.to(device) for column in self))
 
     def checksum(self) -> str:
         return hashlib.sha256(torch.cat([c.view(torch.uint8) for c in self]).numpy()).hexdigest()
@@ -57,18 +70,12 @@ def generate_ratings(count: int = 40_000, users: int = 1000, items: int = 500) -
 def load_ratings(path: Path) -> Ratings:
     archive = Archive(path)
     users = archive.ids("user", 2**63)
-    items, scores = archive.ids("item", 2**63, len(users)), archive.array("rating")
+    items, scores = archive.ids("item", 2**63, len(users)), archive.numbers("rating", len(users))
     if len(users) < 2:
         raise ValueError("it has one rating, expected some to train on and some to test")
-    if scores.dtype.kind not in "iuf" or scores.shape != users.shape:
-        got = f"{scores.dtype}{list(scores.shape)}"
-        raise ValueError(f"rating is {got}, expected {len(users)} numbers")
     # Numbered without gaps, so that a large id costs one row like any other.
     users, items = (ids.unique(return_inverse=True)[1] for ids in (users, items))
-    ratings = Ratings(users, items, torch.from_numpy(scores.astype("float32")))
-    if not ratings.scores.isfinite().all():
-        raise ValueError("rating holds NaN or infinity")
-    return ratings
+    return Ratings(users, items, scores)
 
 
 class Recommender(torch.nn.Module):
@@ -102,10 +109,10 @@ class Trainer:
                 raise SystemExit(f"The checkpoint is of another model: {error}") from error
             self.optimizer.load_state_dict(state["optimizer"])
             self.epochs_done = state["epochs_done"]
-        self.rank, self.ranks, self.sync, self.network = 0, 1, None, model
+        self.rank, self.ranks, self.network = 0, 1, model
         if dist.is_initialized():
             self.rank, self.ranks = dist.get_rank(), dist.get_world_size()
-            self.sync = TableSync(model)
+            TableSync(model)
             self.network = DistributedDataParallel(model)
 
     def train_epoch(self, ratings: Ratings) -> None:
@@ -116,8 +123,6 @@ class Trainer:
             self.optimizer.zero_grad()
             # The ranks' gradients are averaged, and their shares may be uneven.
             ((errors + L2 * norms).sum() * self.ranks / len(batch)).backward()
-            if self.sync:
-                self.sync.average_gradients()
             optim.clip_grad_norm_(self.model.parameters(), MAX_NORM)
             self.optimizer.step()
         self.epochs_done += 1
@@ -126,10 +131,11 @@ class Trainer:
     def rmse(self, ratings: Ratings) -> float:
         return self.model(ratings)[0].mean().sqrt().item()
 
-    def save(self, path: Path, checksum: str) -> None:
+    def save(self, path: Path, checksum: str, held_out: str) -> None:
         """Replaces the file in one move, so an interrupted run keeps its last checkpoint."""
         state = {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
-        torch.save(state | {"epochs_done": self.epochs_done, "checksum": checksum}, _draft(path))
+        progress = {"epochs_done": self.epochs_done, "checksum": checksum, "held_out": held_out}
+        torch.save(state | progress, _draft(path))
         _draft(path).replace(path)
 
 
@@ -137,27 +143,30 @@ def _draft(checkpoint: Path) -> Path:
     return checkpoint.with_name(f"{checkpoint.name}.partial")
 
 
-def _read_checkpoint(path: Path, checksum: str, epochs: int) -> State:
+def _read_checkpoint(path: Path, checksum: str, args: argparse.Namespace) -> State:
     with path.open("rb") as file:
         try:
             saved = torch.load(file, map_location="cpu")
             state = {key: saved[key] for key in ("model", "optimizer", "epochs_done", "checksum")}
+            state["held_out"] = saved.get("held_out", "last")  # Release 0.1.0 knew no other.
         except Exception as error:  # Another kind of file raises errors of many types.
             raise ValueError("it is damaged, or not a checkpoint of this example") from error
     if state["checksum"] != checksum:
         raise ValueError("it was trained on other ratings")
-    if state["epochs_done"] > epochs:
-        raise ValueError(f"it has done {state['epochs_done']} epochs, but --epochs is {epochs}")
+    if args.held_out not in (None, state["held_out"]):
+        raise ValueError(f"it was trained with --held-out {state['held_out']}")
+    if (done := state["epochs_done"]) > args.epochs:
+        raise ValueError(f"it has done {done} epochs, but --epochs is {args.epochs}")
     return state
 
 
-def starting_state(path: Path | None, checksum: str, epochs: int) -> State | None:
+def starting_state(checksum: str, args: argparse.Namespace) -> State | None:
     """The checkpoint of rank 0, whose disk the others may not see. All ranks go on, or all exit."""
-    state = problem = None
+    path, state, problem = args.checkpoint, None, None
     if path and not (dist.is_initialized() and dist.get_rank()):
         try:
-            state = _read_checkpoint(path, checksum, epochs) if path.exists() else None
-            if not state or state["epochs_done"] < epochs:  # Fail now, rather than after an epoch.
+            state = _read_checkpoint(path, checksum, args) if path.exists() else None
+            if not state or state["epochs_done"] < args.epochs:  # Fail now, not after an epoch.
                 path.parent.mkdir(parents=True, exist_ok=True)
                 _draft(path).write_bytes(b"")
                 _draft(path).unlink()
@@ -178,10 +187,9 @@ def starting_state(path: Path | None, checksum: str, epochs: int) -> State | Non
 def run(ratings: Ratings, args: argparse.Namespace) -> None:
     # The last bits of generated scores depend on the processor.
     checksum = ratings.checksum() if args.data else "generated"
-    state = starting_state(args.checkpoint, checksum, args.epochs)
-    ratings = Ratings(*(column.to(args.device) for column in ratings))
-    split = len(ratings.scores) * 9 // 10
-    training, test = ratings.take(slice(split)), ratings.take(slice(split, None))
+    state = starting_state(checksum, args)
+    held_out = state["held_out"] if state else args.held_out or "random"
+    training, test = (part.to(args.device) for part in ratings.split(held_out))
     mean = training.scores.mean().item()
     torch.manual_seed(0)
     model = Recommender(int(ratings.users.max()) + 1, int(ratings.items.max()) + 1, mean)
@@ -193,7 +201,7 @@ def run(ratings: Ratings, args: argparse.Namespace) -> None:
         if trainer.rank == 0:
             print(f"epoch {trainer.epochs_done}: training RMSE {trainer.rmse(training):.4f}")
             if args.checkpoint:
-                trainer.save(args.checkpoint, checksum)
+                trainer.save(args.checkpoint, checksum, held_out)
     if trainer.rank == 0:
         print(f"RMSE of predicting the mean: {(test.scores - mean).square().mean().sqrt():.4f}")
         print(f"test RMSE: {trainer.rmse(test):.4f}")
@@ -203,6 +211,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser = make_parser(__doc__, "an .npz file with user, item and rating (default: generated)")
     parser.add_argument("--epochs", type=positive, default=5, help="in all (default: 5)")
     parser.add_argument("--checkpoint", type=Path, help="saved each epoch; resumed if it exists")
+    parser.add_argument(
+        "--held-out",
+        choices=["random", "last"],
+        help="the tenth to test on; last suits a file in time order (default: random)",
+    )
     args = parser.parse_args(arguments)
     ratings = load_or_exit(load_ratings, args.data) if args.data else generate_ratings()
     if not dist.is_torchelastic_launched():

@@ -29,5 +29,6 @@ def test_cora_over_ten_seeds(model, least, device, capsys):
 
 def test_movietweetings(device, capsys):
     """The same model in stock PyTorch reaches an RMSE of 1.739."""
-    recommender.main(["--data", data_set("ids_movietweetings.npz"), "--device", device])
+    options = ["--held-out", "last", "--device", device]
+    recommender.main(["--data", data_set("ids_movietweetings.npz"), *options])
     assert float(capsys.readouterr().out.split()[-1]) <= 1.75

@@ -1,3 +1,5 @@
+import gzip
+import shutil
 import unicodedata
 
 import pytest
@@ -5,7 +7,7 @@ import torch
 
 from examples import corpus
 from examples.corpus import Batch, load_corpus, read_conllu
-from tests.examples.conftest import as_conllu
+from tests.examples.conftest import SENTENCES, as_conllu
 
 pytestmark = pytest.mark.wiring
 
@@ -77,6 +79,26 @@ def test_vocabulary_comes_from_all_training_files_and_no_other(tmp_path):
     assert loaded.splits["train"].offsets.tolist() == [0, 2, 3]
     assert loaded.splits["test"].features.tolist() == [[0, 2, 1], [1, 1, 0]]
     assert [loaded.tag_names[tag] for tag in loaded.splits["test"].labels] == ["NOUN", "DET"]
+
+
+def test_a_file_that_a_browser_saved_as_text_is_read(treebank):
+    (treebank / "train-2.conllu.txt").write_text(as_conllu(["walks/VERB"]))
+    assert len(load_corpus(treebank).splits["train"].offsets) - 1 == 2 * len(SENTENCES) + 1
+
+
+@pytest.mark.parametrize("name", ["train-2.txt", "dev.conll", "dev.conllu.gz", "train/a.conllu"])
+def test_a_treebank_under_another_name_is_not_skipped_in_silence(treebank, name):
+    (treebank / name).parent.mkdir(exist_ok=True)
+    text = as_conllu(["walks/VERB"]).encode()
+    (treebank / name).write_bytes(gzip.compress(text) if name.endswith(".gz") else text)
+    with pytest.raises(ValueError, match=f"{name.split('/')[0]} would be left out"):
+        load_corpus(treebank)
+
+
+def test_a_copied_file_is_refused(treebank):
+    shutil.copy(treebank / "xx-ud-test.conllu", treebank / "xx-ud-dev.conllu")
+    with pytest.raises(ValueError, match=r"dev\.conllu and .*test\.conllu hold the same"):
+        load_corpus(treebank)
 
 
 def test_files_must_name_their_split(treebank):

@@ -126,6 +126,25 @@ def test_unusable_checkpoint_fails_before_training(tmp_path, capsys, name, messa
     assert not capsys.readouterr().out
 
 
+def test_the_order_of_the_file_does_not_matter(write_npz, capsys):
+    ratings, outputs = recommender.generate_ratings(4000, 100, 50), []
+    for order in (torch.arange(4000), ratings.users.argsort()):
+        path = write_npz(dict(zip(ARRAYS, ratings.take(order))))
+        recommender.main(["--data", str(path), "--epochs", "1"])
+        outputs.append(capsys.readouterr().out)
+    assert outputs[0] == outputs[1]
+
+
+def test_a_resumed_run_tests_on_the_ratings_that_its_checkpoint_held_out(tmp_path):
+    path, expected = tmp_path / "run.pt", train(tmp_path / "whole.pt", 2, "--held-out", "last")
+    released = train(path, 1, "--held-out", "last")
+    del released["held_out"]
+    torch.save(released, path)
+    with pytest.raises(SystemExit, match="trained with --held-out last"):
+        train(path, 2, "--held-out", "random")
+    assert_identical(train(path, 2)["model"], expected["model"])
+
+
 def test_checkpoint_of_another_model_is_refused(tmp_path, monkeypatch):
     train(tmp_path / "run.pt", 1)
     monkeypatch.setattr(recommender, "FACTORS", 8)

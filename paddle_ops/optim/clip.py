@@ -15,6 +15,7 @@ from paddle_ops.rows.shards import (
     norms_over_ranks,
     replicated_like,
     splitting_groups,
+    with_final_gradients,
 )
 
 
@@ -28,12 +29,12 @@ def _merged(grad: Tensor) -> tuple[Tensor, Tensor]:
     return grad.indices(), grad.values()
 
 
-def _with_gradients(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
+def _listed(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
     listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     if isinstance(parameters, Iterator) and not listed:
         # The levels are this function, its caller, no_grad's wrapper and the user's code.
         warnings.warn("`parameters` is an empty generator, so nothing is clipped", stacklevel=4)
-    return [param for param in listed if param.grad is not None]
+    return listed
 
 
 @contextmanager
@@ -110,8 +111,7 @@ def clip_grad_norm_(
     norm_type = float(norm_type)
     if norm_type < 0:  # Such a norm would depend on the zeros that are not stored.
         raise ValueError(f"norm_type is {norm_type}, expected at least 0")
-    params = _with_gradients(parameters)
-    with _plain_gradients(params) as grads:
+    with with_final_gradients(_listed(parameters)) as params, _plain_gradients(params) as grads:
         terms = _terms_of_norm(params, grads, norm_type)
         norm = torch.nn.utils.get_total_norm(terms, norm_type, error_if_nonfinite, foreach)
         wide = [_holding(grad) for grad in grads if grad.dtype not in HALVES]
@@ -139,6 +139,6 @@ def clip_grad_value_(
     """
     if not clip_value >= 0:
         raise ValueError(f"clip_value is {clip_value}, expected at least 0")
-    with _plain_gradients(_with_gradients(parameters)) as grads:
+    with with_final_gradients(_listed(parameters)) as params, _plain_gradients(params) as grads:
         if grads:  # torch raises on an empty list.
             torch.nn.utils.clip_grad_value_(map(_holding, grads), clip_value, foreach)

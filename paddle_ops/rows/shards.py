@@ -1,13 +1,27 @@
-"""Parameters that are split over ranks, as optimizers and clipping see them."""
+"""Parameters that are split or copied over ranks, as optimizers and clipping see them."""
 
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+# What has to surround clipping. TableSync averages here what no backward pass has averaged.
+around_clipping: list[Callable[[list[Tensor]], AbstractContextManager[None]]] = []
+
+
+@contextmanager
+def with_final_gradients(params: list[Tensor]) -> Iterator[list[Tensor]]:
+    """Those of `params` that have a gradient once the ranks have put theirs together."""
+    with ExitStack() as stack:
+        for context in around_clipping:
+            stack.enter_context(context(params))
+        yield [param for param in params if param.grad is not None]
 
 
 def is_dtensor(x: Any) -> bool:

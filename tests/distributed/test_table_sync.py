@@ -34,12 +34,12 @@ class Model(torch.nn.Module):
         return self.head(x).square().sum()
 
 
-def train(rank, size, device="cpu"):
+def train(rank, size, device="cpu", calls=False):
     """Without `size`, one process takes the joined batch. Rank 0 gets none in steps 2 and 3."""
     torch.manual_seed(rank)
     network = model = Model().to(device, torch.float64)
     if size:
-        sync = TableSync(model, [model.words.weight, model.bags.weight, model.own])
+        sync = TableSync(model, [model.own])
         network = DistributedDataParallel(model)
     optimizer = optim.Adam(model.parameters(), lr=0.1)
     torch.manual_seed(7)
@@ -48,7 +48,7 @@ def train(rank, size, device="cpu"):
         ids = batch[:0] if rank < idle else batch[rank - idle :: (size or 1) - idle]
         optimizer.zero_grad()
         (network(ids, step) * (size or 1) / len(batch)).backward()
-        if size:
+        if calls:
             sync.average_gradients()
         assert (model.bags.weight.grad is None) == (step == 1)
         optim.clip_grad_norm_(model.parameters(), 1.0)
@@ -61,6 +61,7 @@ def test_training_equals_one_process_on_the_joined_batch(world):
     assert_identical(others, [first] * len(others))
     for name, expected in train(0, None).items():
         assert_near(first[name], expected)
+    assert_identical(world.run(train, world.size, "cpu", True)[0], first)
 
 
 class Tied(torch.nn.Module):
@@ -79,12 +80,10 @@ def step_tied(rank, size, compiles):
     torch.manual_seed(0)
     network = model = Tied()
     if size:
-        sync = TableSync(model)
+        TableSync(model)
         wrapped = torch.compile(model, backend="eager") if compiles else model
         network = DistributedDataParallel(wrapped)
     (network(torch.arange(6)[rank :: size or 1]) * (size or 1)).backward()
-    if size:
-        sync.average_gradients()
     optim.SGD(model.parameters(), lr=1, fused=True).step()
     return model.words.weight.detach()
 

@@ -1,17 +1,20 @@
-# `make demo` and `make test` do all their own set-up, in .venv.
+# Every target does its own set-up, in .venv. docs/development.md describes them.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+WORKERS ?= 2
 KERNELS := $(shell find csrc -type f)
 SOURCES := setup.py pyproject.toml $(wildcard build_support/*.py) $(KERNELS)
-EMULATOR := OMP_NUM_THREADS=1 $(BIN)/python -m tools.cuda_on_cpu
 INSTALL := $(BIN)/python -m pip install --quiet
+EMULATOR := OMP_NUM_THREADS=1 $(BIN)/python -m tools.cuda_on_cpu
+PYTEST_OPTIONS := -q -n $(WORKERS) --dist worksteal
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: build demo test test-cuda-on-cpu lint benchmark sanitize emulated-avx512 dist-check \
-  gpu-check ptx-report clean
+.PHONY: build tools emulator demo test test-cuda-on-cpu lint docs wheel benchmark sanitize \
+  emulated-avx512 dist-check gpu-check gpu-check-quick ptx-report clean
 
 build: $(VENV)/built
+tools: $(VENV)/has-tools
 
 $(VENV)/ready: | tools/make_venv.sh
 	PYTHON=$(PYTHON) sh tools/make_venv.sh $(VENV)
@@ -29,34 +32,54 @@ $(VENV)/built-for-demo: $(VENV)/ready $(SOURCES)
 	PADDLE_OPS_BUILD_FOR=this-machine $(INSTALL) --no-build-isolation --editable ".[examples]"
 	touch $@
 
+# After the build, so that two copies of pip never run at once.
+$(VENV)/has-tools: tools/requirements.txt | $(VENV)/built
+	$(INSTALL) --requirement $<
+	touch $@
+
 demo: $(VENV)/built-for-demo
 	$(BIN)/python -m examples.tagger $(ARGS)
 
 # Everything on the best instruction set, then the kernel tests on the others that this CPU has.
 test: build
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest $(PYTEST_OPTIONS) $(ARGS)
 	for capability in $$($(BIN)/python tools/other_instruction_sets.py); do \
 	  ATEN_CPU_CAPABILITY=$$capability OMP_WAIT_POLICY=passive \
-	    $(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not wiring" $(ARGS) || exit; \
+	    $(BIN)/python -m pytest $(PYTEST_OPTIONS) -m "not wiring" $(ARGS) || exit; \
 	done
 
+emulator: $(VENV)/ready
+	$(EMULATOR) --build-only
+	$(EMULATOR) --build-only --sanitize
+
 # Each order of threads hides some races, so the sanitized pass takes the other one.
-test-cuda-on-cpu: build
-	$(EMULATOR) --every-kernel -- -q -n 2 --dist worksteal -m "not wiring" $(ARGS)
-	$(EMULATOR) --reverse --sanitize -- -q -n 2 --dist worksteal -m "not wiring" $(ARGS)
+test-cuda-on-cpu: build emulator
+	$(EMULATOR) $(if $(ARGS),,--every-kernel) -- $(PYTEST_OPTIONS) -m "not wiring" $(ARGS)
+	$(EMULATOR) --reverse --sanitize -- $(PYTEST_OPTIONS) -m "not wiring" $(ARGS)
 	$(EMULATOR) --reverse --sanitize --sources tools/cuda_on_cpu/selftest/*.cu \
 	  -- -q -p no:faulthandler tools/cuda_on_cpu/selftest
 
-lint: build
-	$(INSTALL) -r tools/lint-requirements.txt
+lint: tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(KERNELS) \
-	  $(shell find tools -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+	@find csrc tools -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' | \
+	  xargs $(BIN)/clang-format --dry-run --Werror
+
+docs: build tools
+	$(BIN)/python -m mkdocs build --strict
+
+# torch brings its own libraries, and the CUDA runtime is linked in, so nothing is bundled.
+wheel: $(VENV)/ready
+	$(INSTALL) auditwheel patchelf
+	rm -rf build/lib.* build/bdist.* build/wheel
+	PADDLE_OPS_BUILD_FOR=any-machine PADDLE_OPS_CUDA=$${PADDLE_OPS_CUDA:-1} \
+	  $(BIN)/python -m pip wheel --quiet --no-deps --no-build-isolation --wheel-dir build/wheel .
+	$(BIN)/auditwheel repair --exclude 'libtorch*.so' --exclude 'libc10*.so' --wheel-dir dist \
+	  build/wheel/*.whl
 
 benchmark: build
-	$(BIN)/python -m pip install --quiet matplotlib torch_geometric
+	$(INSTALL) --no-build-isolation --editable ".[benchmarks]"
 	$(BIN)/python -m benchmarks cpu $(ARGS)
 
 sanitize emulated-avx512: build
@@ -67,6 +90,9 @@ dist-check: build
 
 gpu-check: build
 	$(BIN)/python tools/gpu_check.py $(ARGS)
+
+gpu-check-quick: build
+	$(BIN)/python tools/gpu_check.py --quick $(ARGS)
 
 ptx-report: build
 	$(BIN)/python tools/ptx_report.py $(ARGS)

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import paddle_ops
+from tools.public_names import public_objects, signature
 
 pytestmark = pytest.mark.wiring
 
@@ -18,16 +19,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
-def public_objects(module=paddle_ops, prefix=""):
-    for name in module.__all__:
-        member = getattr(module, name)
-        if inspect.ismodule(member):
-            yield from public_objects(member, f"{name}.")
-        else:
-            yield prefix + name, member
-
-
-PUBLIC = dict(public_objects())
+PUBLIC = public_objects()
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 each_name = pytest.mark.parametrize("name", PUBLIC)
 
@@ -57,10 +49,7 @@ def anchors(page):
 
 
 def signature_of(name):
-    """As the manual spells it: no annotations, and double quotes."""
-    parameters = inspect.signature(reduce(getattr, name.split("."), paddle_ops)).parameters
-    bare = [p.replace(annotation=p.empty) for p in parameters.values()]
-    return name + str(inspect.Signature(bare)).replace("'", '"')
+    return signature(name, reduce(getattr, name.split("."), paddle_ops))
 
 
 @pytest.fixture(autouse=True)

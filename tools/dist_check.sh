@@ -28,6 +28,7 @@ new_environment() {
 train() {
   echo "== $1"
   env/bin/python "$root/tools/train_installed.py" "$2"
+  env/bin/python -m paddle_ops check | tail -n 1
 }
 
 run_tests() {

@@ -2,13 +2,42 @@
 
 import os
 import socket
+import subprocess
+import sys
 from datetime import timedelta
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 LOOPBACK = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
 ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def launch(folder, port, *arguments):
+    """Runs one torchrun in `folder`, and returns the finished process."""
+    settings = {"PYTHONPATH": str(Path(__file__).parents[2]), "OMP_NUM_THREADS": "1"}
+    command = f"-m torch.distributed.run --master-addr 127.0.0.1 --master-port {port}".split()
+    return subprocess.run(
+        [sys.executable, *command, *arguments],
+        cwd=folder,
+        env=os.environ | ON_LOOPBACK | settings,
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+
+
+def torchrun(ranks, folder, *arguments):
+    """The output of a run that must succeed."""
+    run = launch(folder, free_port(), "--nproc-per-node", str(ranks), *arguments)
+    assert run.returncode == 0, run.stdout + run.stderr
+    return run.stdout
 
 
 def join(rank, store, size):

@@ -1,9 +1,4 @@
-import os
-import socket
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,7 +6,7 @@ import torch
 
 from examples import recommender
 from examples.inputs import load_or_exit
-from tests.distributed.world import ON_LOOPBACK
+from tests.distributed.world import free_port, launch
 from tests.optim.cases import assert_identical
 
 pytestmark = pytest.mark.wiring
@@ -40,22 +35,12 @@ def test_learns_and_resumes_with_identical_results(tmp_path, device, capsys):
 
 def on_two_nodes(folder, *options):
     """Runs torchrun in `folder/0` and in `folder/1`, which stand for disks that are not shared."""
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
-    launch = f"-m torch.distributed.run --nnodes 2 --master-addr 127.0.0.1 --master-port {port}"
-    settings = {"PYTHONPATH": str(Path(recommender.__file__).parents[1]), "OMP_NUM_THREADS": "1"}
+    port = free_port()
 
     def node(rank):
         (folder / str(rank)).mkdir(exist_ok=True)
         example = ["--node-rank", str(rank), "-m", "examples.recommender", *options]
-        return subprocess.run(
-            [sys.executable, *launch.split(), *example],
-            cwd=folder / str(rank),
-            env=os.environ | ON_LOOPBACK | settings,
-            capture_output=True,
-            text=True,
-            timeout=300,
-        )
+        return launch(folder / str(rank), port, "--nnodes", "2", *example)
 
     with ThreadPoolExecutor(2) as pool:
         return list(pool.map(node, range(2)))

@@ -34,6 +34,11 @@ def _on_new_submodule(ddp: Module, name: str, model: Module | None) -> None:
     tables = {replicas.tables[name] for replicas, names in owners for name in names}
     names = [name for name, p in model.named_parameters(remove_duplicate=False) if p in tables]
     if names:
+        if not any(p.requires_grad and p not in tables for p in model.parameters()):
+            raise RuntimeError(  # A reducer without parameters would crash the process.
+                "DistributedDataParallel is not needed for a model that trains only tables: "
+                "they stay in step without it"
+            )
         # The reducer spells a parameter of the root module with a leading dot.
         ddp.parameters_to_ignore.update(names, (f".{name}" for name in names))
         _Link(ddp, model, tables)

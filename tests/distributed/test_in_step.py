@@ -134,6 +134,16 @@ def test_without_a_wrapper_the_step_or_clipping_averages(world, style):
         assert_near(table, torch.tensor([first, -1, 2 - world.size]))
 
 
+def wrap_only_tables(rank):
+    table = Net().words
+    TableSync(table)
+    DistributedDataParallel(table)
+
+
+def test_a_wrapper_with_nothing_to_do_raises(world):
+    assert all("trains only tables" in error for error in world.errors(wrap_only_tables))
+
+
 def change_after_backward(rank, how):
     model, parallel, optimizer = wrap(True)
     parallel(1).backward()

@@ -1,3 +1,5 @@
+from copy import deepcopy
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -62,6 +64,17 @@ def test_training_equals_one_process_on_the_joined_batch(world):
     for name, expected in train(0, None).items():
         assert_near(first[name], expected)
     assert_identical(world.run(train, world.size, "cpu", True)[0], first)
+
+
+def train_copy(rank):
+    model = Model()
+    TableSync(model, [model.own])
+    parallel = DistributedDataParallel(deepcopy(model))
+    parallel(torch.tensor([[rank, 1, 2]]), 0).backward()
+
+
+def test_a_copy_raises_if_ddp_cannot_average_its_tables(world):
+    assert all(error.startswith("RuntimeError") for error in world.errors(train_copy))
 
 
 class Tied(torch.nn.Module):

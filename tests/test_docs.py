@@ -16,6 +16,8 @@ pytestmark = pytest.mark.wiring
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# The test extra has these, but a machine without a network may not.
+OPTIONAL = {"accelerate", "lightning", "onnx", "onnxruntime", "torch_geometric", "transformers"}
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
@@ -65,7 +67,12 @@ def test_examples_run(page):
     """A page's blocks run in order, in one namespace."""
     namespace = {"__name__": "__main__"}
     for source in blocks(page, "python"):
-        exec(compile(source, page, "exec"), namespace)
+        try:
+            exec(compile(source, page, "exec"), namespace)
+        except ModuleNotFoundError as error:
+            if error.name not in OPTIONAL:
+                raise
+            pytest.skip(f"needs {error.name}")
 
 
 @each_page

@@ -39,4 +39,4 @@ def test_two_ranks_train_as_a_plain_loop_does(tmp_path):
         assert optim.clip_grad_norm_(model.parameters(), 0.5) > 0.5
         optimizer.step()
         optimizer.zero_grad()
-    torch.testing.assert_close(first, dict.fromkeys(first, list(model.parameters())))
+    torch.testing.assert_close(first, {name: list(model.parameters()) for name in first})

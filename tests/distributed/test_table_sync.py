@@ -74,7 +74,8 @@ def train_copy(rank):
 
 
 def test_a_copy_raises_if_ddp_cannot_average_its_tables(world):
-    assert all(error.startswith("RuntimeError") for error in world.errors(train_copy))
+    for error in world.errors(train_copy):
+        assert "sparse" in error.lower(), error
 
 
 class Tied(torch.nn.Module):

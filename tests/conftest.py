@@ -1,11 +1,12 @@
 import os
+import re
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from paddle_ops.sparse import kernels
-from tests.support import DEVICES, EMULATED
+from paddle_ops._core.library import entry
+from tests.support import DEVICES, EMULATED, fill_new_memory
 
 settings.register_profile(
     "quick",
@@ -58,10 +59,28 @@ def device(request):
 
 
 @pytest.fixture(autouse=True)
-def _multiply_as_cuda_does(monkeypatch):
-    """The emulator's tensors are on the CPU, whose own route would keep tests from its kernels."""
-    if EMULATED:
-        monkeypatch.setattr(kernels, "_scatters", lambda dense, pattern: False)
+def _unwritten_results_show(request):
+    """Entries allocate past torch's fill of new CPU tensors."""
+    with fill_new_memory(request.node.get_closest_marker("wiring") is None):
+        yield
+
+
+@pytest.fixture
+def choices(monkeypatch, capfd):
+    """`choices("fuse=1")` overrides kernel choices, and returns a function that lists them."""
+
+    def reread():
+        for device in DEVICES:
+            entry("reread_config")(torch.empty(0, device=device))
+
+    def configure(overrides=""):
+        monkeypatch.setenv("PADDLE_OPS_CONFIG", f"print,{overrides}")
+        reread()
+        return lambda: set(re.findall(r"paddle_ops: (\S+=\S+)", capfd.readouterr().err))
+
+    yield configure
+    monkeypatch.undo()
+    reread()
 
 
 @pytest.fixture(autouse=True)

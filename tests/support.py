@@ -1,5 +1,6 @@
 """Case generators and comparisons that all tests share."""
 
+import ctypes
 import os
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +15,17 @@ EMULATED = bool(os.environ.get("CUDA_ON_CPU"))
 CHUNK = 128 if EMULATED else 1024
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
+
+
+@contextmanager
+def fill_new_memory(fills):
+    """Has glibc fill what it allocates with 0xff, which reads as NaN or as -1."""
+    mallopt, perturb = ctypes.CDLL(None).mallopt, -6
+    mallopt(perturb, 0x100 * fills)
+    try:
+        yield
+    finally:
+        mallopt(perturb, 0)
 
 
 def thinned(cases, keep_every):

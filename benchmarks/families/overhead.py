@@ -1,84 +1,42 @@
-"""Tiny eager calls that need no gradient, beside the raw operator and beside the bare kernel.
+"""Tiny eager calls, which cost what the host spends, beside a built-in product of their size."""
 
-The kernel's route allocates the result, as the other two do.
-"""
-
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from functools import partial
 
 import torch
-from torch import Tensor
 
-import paddle_ops
-from benchmarks.job import Job, Route, Setup
-from paddle_ops.segments.layout import Pooling, Segments
+import paddle_ops as ops
+from benchmarks.job import Job, Setup, with_backward
 
-ROWS, WIDTH, LENGTH = 8, 16, 3
-
-
-def _operator(name: str, *args: Any) -> Route:
-    operator = getattr(torch.ops.paddle_ops, name).default
-    return lambda: operator(*args)
-
-
-def _kernels(like: Tensor) -> Callable[..., Route]:
-    def kernel(name: str, shape: tuple[int, ...], *args: Any) -> Route:
-        write = getattr(torch.ops.paddle_ops, name).default
-
-        def route() -> Tensor:
-            out = like.new_empty(shape)
-            write(out, *args)
-            return out
-
-        return route
-
-    return kernel
-
-
-def _job(name: str, ours: Route, operator: Route, kernel: Route) -> Job:
-    return Job("tiny call", name, ours, baselines={"operator": operator, "kernel": kernel})
+ROWS, WIDTH, LENGTH = 16, 16, 3
 
 
 def jobs(setup: Setup) -> Iterator[Job]:
-    x, weight = setup.randn(ROWS, WIDTH), setup.randn(LENGTH, WIDTH)
-    offsets = torch.tensor([0, 3, ROWS], device=setup.device)
-    matrix = paddle_ops.SparseMatrix.from_dense(setup.randn(ROWS, ROWS).triu())
-    kernel, segments, pattern = _kernels(x), Segments(offsets), matrix.pattern
-    window, unmasked = (offsets, -1, LENGTH), (None, True)
-    entries, summed = (x, *pattern[:3]), (*unmasked, Pooling.SUM, 0.0, None)
-    yield _job(
-        "context_projection",
-        lambda: paddle_ops.context_projection(x, offsets, context_length=LENGTH),
-        _operator("context_projection", x, None, *window),
-        kernel("context_projection_out", (ROWS, LENGTH * WIDTH), x, None, *window, 0, False),
-    )
-    yield _job(
-        "row_conv",
-        lambda: paddle_ops.row_conv(x, offsets, weight),
-        _operator("row_conv", x, weight, None, offsets, 0, LENGTH),
-        kernel("row_conv_out", (ROWS, WIDTH), x, weight, None, offsets, 0),
-    )
-    yield _job(
-        "sequence_softmax",
-        lambda: paddle_ops.sequence_softmax(x, offsets),
-        _operator("segment_softmax", x, *segments),
-        kernel("segment_softmax_out", (ROWS, WIDTH), x, None, offsets, None),
-    )
-    yield _job(
-        "sequence_pool",
-        lambda: paddle_ops.sequence_pool(x, offsets),
-        _operator("segment_reduce", x, None, Pooling.SUM, 0.0, *segments),
-        kernel("segment_sum_out", (len(offsets) - 1, WIDTH), x, *segments[:3], None, 1, *summed),
-    )
-    yield _job(
-        "matmul",
-        lambda: paddle_ops.matmul(matrix, x),
-        _operator("spmm", matrix.values, x, *unmasked, Pooling.SUM, False, *pattern),
-        kernel("segment_sum_out", (ROWS, WIDTH), *entries, matrix.values, 1, *summed),
-    )
-    yield _job(
-        "sampled_matmul",
-        lambda: paddle_ops.sampled_matmul(x, x, matrix, trans_b=True),
-        _operator("sddmm", x, x, *unmasked, *pattern),
-        kernel("segment_dot_out", (matrix.nnz,), None, x, *entries, None, 1, *unmasked, None),
-    )
+    dense, weight = setup.randn(ROWS, ROWS).triu(12), setup.randn(LENGTH, WIDTH)
+    offsets = torch.tensor([0, 6, ROWS], device=setup.device)
+    ids = torch.randint(ROWS, (4, 4), device=setup.device)
+    matrix = ops.SparseMatrix.from_dense(dense)
+    calls = {
+        "matmul": lambda x: matrix @ x,
+        "embedding_bag": lambda x: ops.embedding_bag(ids, x),
+        "context_projection": lambda x: ops.context_projection(x, offsets, context_length=LENGTH),
+        "add_position_encoding": lambda x: ops.add_position_encoding(x, offsets),
+        "row_conv": lambda x: ops.row_conv(x, offsets, weight),
+        "sequence_pool": lambda x: ops.sequence_pool(x, offsets, reduce="mean"),
+        "sequence_softmax": lambda x: ops.sequence_softmax(x, offsets),
+    }
+    plain, learnt = setup.randn(ROWS, WIDTH), setup.randn(ROWS, WIDTH, grad=True)
+    unlike = {"torch.mm": None}
+    for name, call in calls.items():
+        yield Job(
+            "tiny call",
+            name,
+            partial(call, plain),
+            {"torch.mm": lambda: dense @ plain},
+            readers=unlike,
+        )
+        ours, builtin = (
+            with_backward(partial(f, learnt), [learnt], torch.ones_like(f(plain)))
+            for f in (call, dense.__matmul__)
+        )
+        yield Job("tiny call fwd+bwd", name, ours, {"torch.mm": builtin}, readers=unlike)

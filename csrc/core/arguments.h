@@ -1,13 +1,14 @@
-// Turns an operator's tensors into views, refusing whatever could make a kernel leave its memory.
+// Turns an entry's tensors into views, refusing whatever could make a kernel leave its memory.
 // Friendlier checks run in Python; these also guard direct calls through torch.ops.
 #pragma once
 
-#include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
 #include <torch/csrc/stable/tensor.h>
 
 #include <array>
+#include <list>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "core/errors.h"
@@ -27,10 +28,37 @@ struct Shape {
   std::optional<ScalarType> dtype = std::nullopt;  // By default, the leading tensor's.
 };
 
+using Sizes = std::vector<int64_t>;
+
+// The sizes of `tensor`, with `rows` in place of the first.
+inline Sizes with_rows(const Tensor& tensor, int64_t rows) {
+  const auto given = tensor.sizes();
+  require(!given.empty(), "an operand must have at least one dimension");
+  Sizes sizes(given.begin(), given.end());
+  sizes[0] = rows;
+  return sizes;
+}
+
+inline Sizes sizes_of(const Tensor& tensor) {
+  return with_rows(tensor, tensor.sizes().empty() ? 0 : tensor.size(0));
+}
+
+// A tensor that an entry fills and returns.
+struct Result : Matrix {
+  Tensor tensor;
+
+  template <class T>
+  T* array() const {
+    return static_cast<T*>(data);
+  }
+};
+
 class Arguments {
  public:
   explicit Arguments(const Tensor& lead)
-      : lead_(lead), dtype_(lead.scalar_type()), device_(lead.get_device_index()) {}
+      : dtype_(lead.scalar_type()), device_(lead.get_device_index()) {}
+
+  ScalarType dtype() const { return dtype_; }
 
   ScalarType accumulator_dtype() const {
     return dtype_ == ScalarType::Double ? ScalarType::Double : ScalarType::Float;
@@ -58,18 +86,13 @@ class Arguments {
     }
   }
 
-  Matrix input(const char* name, const Tensor& tensor, Shape shape = {}) {
-    return note_alignment(view(name, tensor, shape));
-  }
-
+  // An argument that the call changes in place. Its rows must be contiguous.
   Matrix output(const char* name, const Tensor& tensor, Shape shape = {}) {
     return note_alignment(claim(name, tensor, shape, Use::kOutput));
   }
 
-  // A dense array that is read one element at a time, so its alignment does not matter.
-  template <class T>
-  const T* array(const char* name, const Tensor& tensor, Shape shape) {
-    return static_cast<const T*>(dense(name, view(name, tensor, shape)).data);
+  Matrix output(const char* name, const OptionalTensor& tensor, Shape shape) {
+    return tensor ? output(name, *tensor, shape) : Matrix{};
   }
 
   template <class T>
@@ -77,25 +100,27 @@ class Arguments {
     return static_cast<T*>(dense(name, claim(name, tensor, shape, Use::kOutput)).data);
   }
 
+  // A dense array that is read one element at a time, so its alignment does not matter.
+  template <class T>
+  const T* array(const char* name, const Tensor& tensor, Shape shape) {
+    return static_cast<const T*>(view(name, contiguous(tensor), shape).data);
+  }
+
+  template <class T>
+  const T* array(const char* name, const OptionalTensor& tensor, Shape shape) {
+    return tensor ? array<T>(name, *tensor, shape) : nullptr;
+  }
+
   // Integers that steer memory accesses; their values are not checked here.
   template <class Index>
   const Index* index_array(const char* name, const Tensor& tensor, int64_t count = kAny) {
-    const Shape shape = index_shape<Index>(count);
-    return static_cast<const Index*>(dense(name, claim(name, tensor, shape, Use::kIndices)).data);
+    const Shape shape{count, 1, index_dtype<Index>()};
+    return static_cast<const Index*>(claim(name, contiguous(tensor), shape, Use::kIndices).data);
   }
 
   template <class Index>
-  Index* index_output(const char* name, const Tensor& tensor, int64_t count) {
-    const Shape shape = index_shape<Index>(count);
-    return static_cast<Index*>(dense(name, claim(name, tensor, shape, Use::kIndexOutput)).data);
-  }
-
-  Matrix input(const char* name, const OptionalTensor& tensor, Shape shape) {
-    return tensor ? input(name, *tensor, shape) : Matrix{};
-  }
-
-  Matrix output(const char* name, const OptionalTensor& tensor, Shape shape) {
-    return tensor ? output(name, *tensor, shape) : Matrix{};
+  static ScalarType index_dtype() {
+    return sizeof(Index) == 8 ? ScalarType::Long : ScalarType::Int;
   }
 
   // Whether every row of every matrix so far starts on a 16-byte boundary and holds whole packs.
@@ -105,26 +130,54 @@ class Arguments {
   template <class T>
   T* scratch(int64_t rows, int64_t width = 1) {
     if (rows == 0 || width == 0) return nullptr;
-    // torch refuses sizes whose product overflows.
-    scratch_.push_back(
-        torch::stable::new_empty(lead_, {rows, width, int64_t(sizeof(T))}, ScalarType::Byte));
-    return static_cast<T*>(scratch_.back().data_ptr());
+    held_.push_back(allocate({rows, width, int64_t(sizeof(T))}, ScalarType::Byte, 1).tensor);
+    return static_cast<T*>(held_.back().data_ptr());
   }
 
- private:
-  enum class Use { kIndices, kOutput, kIndexOutput };
-
-  struct Claim {
-    const char* name;
-    uintptr_t begin, end;
-    Use use;
-  };
-
-  template <class Index>
-  static Shape index_shape(int64_t count) {
-    return {count, 1, sizeof(Index) == 8 ? ScalarType::Long : ScalarType::Int};
+ protected:
+  // Uninitialised and contiguous. This way costs a microsecond less than the dispatcher's.
+  Result allocate(const Sizes& sizes, ScalarType dtype, int64_t element_size) const {
+    std::array<int64_t, 64> strides;  // As many dimensions as torch's own operators take.
+    require(sizes.size() <= strides.size(), "a tensor has more than 64 dimensions");
+    int64_t span = 1, bytes = 0;
+    for (size_t d = sizes.size(); d-- > 0;) {
+      strides[d] = span;
+      require(sizes[d] >= 0, "a size is ", sizes[d], ", expected at least 0");
+      require(!__builtin_mul_overflow(span, greater<int64_t>(sizes[d], 1), &span) &&
+                  !__builtin_mul_overflow(span, element_size, &bytes),
+              "the size of a result or of its scratch memory exceeds the limit, 2^63 - 1 bytes");
+    }
+    namespace detail = torch::stable::detail;
+    const int32_t device_type =
+        kOnGpu ? aoti_torch_device_type_cuda() : int32_t(aoti_torch_device_type_cpu());
+    AtenTensorHandle handle = nullptr;
+    if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(),
+                                 detail::to<int32_t>(detail::from(dtype)), device_type, device_,
+                                 &handle) != AOTI_TORCH_SUCCESS)
+      fail_allocation(bytes);
+    Result result{{nullptr, sizes[0], 1}, Tensor(handle)};
+    for (size_t d = 1; d < sizes.size(); ++d) result.width *= sizes[d];
+    result.stride = result.width;
+    if (result.rows > 0 && result.width > 0) result.data = result.tensor.data_ptr();
+    return result;
   }
 
+  static bool has_adjacent_columns(const Tensor& tensor) {
+    if (tensor.is_contiguous()) return true;
+    const auto sizes = tensor.sizes(), strides = tensor.strides();
+    int64_t width = 1;
+    for (size_t d = sizes.size(); d-- > 1; width *= sizes[d]) {
+      if (sizes[d] != 1 && strides[d] != width) return tensor.numel() == 0;
+    }
+    return true;
+  }
+
+  // `tensor`, or a copy that lives until the call ends.
+  const Tensor& contiguous(const Tensor& tensor) {
+    return tensor.is_contiguous() ? tensor : held_.emplace_back(torch::stable::contiguous(tensor));
+  }
+
+  // The caller has seen to it that columns are adjacent.
   Matrix view(const char* name, const Tensor& tensor, Shape shape) const {
     require((kOnGpu ? tensor.is_cuda() : tensor.is_cpu()) && tensor.get_device_index() == device_,
             name, " is on another device than the other arguments");
@@ -133,13 +186,8 @@ class Arguments {
     const auto sizes = tensor.sizes(), strides = tensor.strides();
     require(!sizes.empty(), name, " must have at least one dimension");
     Matrix matrix{tensor.data_ptr(), sizes[0], 1, strides[0]};
-    bool adjacent = true;
-    for (size_t d = sizes.size() - 1; d > 0; --d) {
-      adjacent &= sizes[d] == 1 || strides[d] == matrix.width;
-      matrix.width *= sizes[d];
-    }
+    for (size_t d = 1; d < sizes.size(); ++d) matrix.width *= sizes[d];
     const bool empty = matrix.rows == 0 || matrix.width == 0;
-    require(empty || adjacent, name, " must have contiguous rows");
     require(empty || matrix.data, name, " has no storage");
     require(shape.rows == kAny || matrix.rows == shape.rows, name, " has ", matrix.rows,
             " rows, expected ", shape.rows);
@@ -150,42 +198,48 @@ class Arguments {
     return matrix;
   }
 
-  static Matrix dense(const char* name, const Matrix& matrix) {
-    require(matrix.stride == matrix.width, name, " must be contiguous");
-    return matrix;
-  }
-
-  // An output that overlapped an index array could change indices after they were checked.
-  // That includes the indices that a kernel writes and then reads back.
-  Matrix claim(const char* name, const Tensor& tensor, Shape shape, Use use) {
-    const Matrix matrix = view(name, tensor, shape);
-    if (!matrix) return matrix;
-    const auto begin = reinterpret_cast<uintptr_t>(matrix.data);
-    const auto bytes = ((matrix.rows - 1) * matrix.stride + matrix.width) * tensor.element_size();
-    for (size_t i = 0; i < claim_count_; ++i) {
-      const Claim& other = claims_[i];
-      const bool may_overlap = use == other.use && use != Use::kIndexOutput;
-      require(may_overlap || begin >= other.end || other.begin >= begin + bytes, name, " overlaps ",
-              other.name);
-    }
-    claims_.at(claim_count_++) = {name, begin, begin + bytes, use};
-    return matrix;
-  }
-
   Matrix note_alignment(const Matrix& matrix) {
     addresses_ |= reinterpret_cast<uintptr_t>(matrix.data);
     strides_ |= matrix.stride | matrix.width;
     return matrix;
   }
 
-  const Tensor& lead_;
+ private:
+  enum class Use { kIndices, kOutput };
+
+  struct Claim {
+    const char* name;
+    uintptr_t begin, end;
+    Use use;
+  };
+
+  static Matrix dense(const char* name, const Matrix& matrix) {
+    require(matrix.stride == matrix.width, name, " must be contiguous");
+    return matrix;
+  }
+
+  // An output that overlapped an index array could change indices after they were checked.
+  Matrix claim(const char* name, const Tensor& tensor, Shape shape, Use use) {
+    require(has_adjacent_columns(tensor), name, " must have contiguous rows");
+    const Matrix matrix = view(name, tensor, shape);
+    if (!matrix) return matrix;
+    const auto begin = reinterpret_cast<uintptr_t>(matrix.data);
+    const auto bytes = ((matrix.rows - 1) * matrix.stride + matrix.width) * tensor.element_size();
+    for (const Claim& other : std::span(claims_.data(), claim_count_)) {
+      require(use == other.use || begin >= other.end || other.begin >= begin + bytes, name,
+              " overlaps ", other.name);
+    }
+    claims_.at(claim_count_++) = {name, begin, begin + bytes, use};
+    return matrix;
+  }
+
   ScalarType dtype_;
   int32_t device_;
   uintptr_t addresses_ = 0;
   int64_t strides_ = 0;
-  std::array<Claim, 8> claims_;
+  std::array<Claim, 32> claims_;
   size_t claim_count_ = 0;
-  std::vector<Tensor> scratch_;
+  std::list<Tensor> held_;
 };
 
 }  // namespace paddle_ops

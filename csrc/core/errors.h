@@ -19,6 +19,11 @@ template <class Error = std::invalid_argument, class... Parts>
   throw Error(message.str());
 }
 
+// The same file knows this by its first words, and raises torch.OutOfMemoryError.
+[[noreturn]] inline void fail_allocation(int64_t bytes) {
+  fail<std::runtime_error>("out of memory: paddle_ops could not allocate ", bytes, " bytes");
+}
+
 template <class... Parts>
 void require(bool condition, Parts... parts) {
   if (!condition) fail(parts...);

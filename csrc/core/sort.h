@@ -1,9 +1,11 @@
 // Stable grouping of integer keys: the one sort behind merges, optimizers and transposes.
 #pragma once
 
-#include "core/call.h"
+#include "core/views.h"
 
 namespace paddle_ops {
+
+class Call;
 
 // Sorts `count` keys. Each distinct one goes to `distinct`, and order[offsets[i]:offsets[i + 1]]
 // says where it stood. CUDA pads both to the full count, with `keys.limit` and empty segments, so

@@ -1,9 +1,11 @@
 // Copies a matrix into its transpose, so that kernels can read column-major operands by rows.
 #pragma once
 
-#include "core/call.h"
+#include "core/views.h"
 
 namespace paddle_ops {
+
+class Call;
 
 // Both matrices have the dtype of the call's leading tensor.
 void transpose(Call& call, const Matrix& out, const Matrix& x);

@@ -74,6 +74,12 @@ class Device : public Arguments {
     fail_index(name, bad, list.data[bad], list.limit);
   }
 
+  // A number that a kernel of this call wrote.
+  template <class T>
+  static T fetch(const T* address) {
+    return *address;
+  }
+
  protected:
   static Matrix prepare_result(Matrix matrix, size_t element_size) {
     constexpr size_t kStreamedBytes = 4 << 20;

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "core/spans.h"
+#include "backend/span_work.h"
 
 namespace paddle_ops {
 

@@ -4,7 +4,8 @@
 // apiece. This reads the entries as they are stored, and adds each to its column's sum. Every part
 // of the entries has sums of its own, so no two threads meet. They are doubles, because a column's
 // terms are added one by one, not in chunks.
-#include "core/backend.h"
+#include "ops/scatter_column.h"
+
 #include "cpu/entry_lanes.h"
 
 namespace paddle_ops {
@@ -81,47 +82,34 @@ void add_up_parts(T* out, const Matrix& sums, bool accumulate) {
   });
 }
 
-// With `dots`, each entry also gets its row's number of `source` times its column's of `held`.
-// Those are the two gradients of a product. `accumulate` is for `out`, and absent if both are
-// fresh.
-void scatter_column_out(const Tensor& out, const OptionalTensor& dots, const OptionalTensor& held,
-                        const Tensor& source, const Tensor& offsets, const Tensor& indices,
-                        const OptionalTensor& weights, std::optional<bool> accumulate) {
-  Call call(source);
-  const int64_t entries = entry_count("indices", indices), height = out.numel();
-  require(height <= kMaxIndex, "out has ", height, " rows, but the limit is ", kMaxIndex);
-  require(dots.has_value() == held.has_value(), "dots and held go together");
-  const Segments segments = call.segments("offsets", offsets, entries, Slack::kAllowed);
-  const Report report = dots && accumulate.has_value() ? Report::kInKernel : Report::kOnUse;
+}  // namespace
 
+void scatter_column(Call& call, const Gather& gather, const Matrix& out, bool accumulate,
+                    const Dots& dots) {
+  const Segments& segments = gather.segments;
   call.dispatch([&]<class T>() {
-    T* result = call.output_array<T>("out", out, {height, 1});
     const Scatter<T> scatter{segments,
-                             call.indices("indices", indices, entries, height, report),
-                             call.input("the dense operand", source, {segments.count, 1}),
-                             weights ? call.array<T>("values", *weights, {entries, 1}) : nullptr,
-                             held ? call.array<T>("held", *held, {height, 1}) : nullptr,
-                             dots ? call.output_array<T>("dots", *dots, {entries, 1}) : nullptr};
-    const int64_t used = segments.offsets[segments.count], parts = count_parts(used, height);
-    const int64_t stride = ceil_div(height, 8) * 8;
-    const Matrix sums{call.scratch<double>(parts, stride), parts, height, stride};
+                             gather.rows,
+                             gather.source,
+                             static_cast<const T*>(gather.weights),
+                             static_cast<const T*>(dots.held.data),
+                             static_cast<T*>(dots.out)};
+    const int64_t used = segments.offsets[segments.count], parts = count_parts(used, out.rows);
+    const int64_t stride = ceil_div(out.rows, 8) * 8;
+    const Matrix sums{call.scratch<double>(parts, stride), parts, out.rows, stride};
     std::atomic<bool> is_valid = true;
     parallel_ranges(parts, 8.0 * used / parts, [&](int64_t first, int64_t last) {
       for (int64_t part = first; part < last; ++part) {
         double* own = sums.row<double>(part);
-        std::fill_n(own, height, 0.0);
+        std::fill_n(own, out.rows, 0.0);
         for (int64_t e = used * part / parts, end = used * (part + 1) / parts; e < end; e += kChunk)
           if (!scatter.add_block(own, e, lesser(e + kChunk, end))) is_valid = false;
       }
     });
-    if (!is_valid) Call::validate("indices", scatter.columns, entries);
-    if (scatter.dots) std::fill(scatter.dots + used, scatter.dots + entries, T(0));
-    add_up_parts(result, sums, accumulate.value_or(false));
+    if (!is_valid) Call::validate("indices", scatter.columns, segments.entries);
+    if (scatter.dots) std::fill(scatter.dots + used, scatter.dots + segments.entries, T(0));
+    add_up_parts(out.row<T>(0), sums, accumulate);
   });
 }
-
-}  // namespace
-
-PADDLE_OPS_KERNELS(library) { library.impl("scatter_column_out", TORCH_BOX(&scatter_column_out)); }
 
 }  // namespace paddle_ops

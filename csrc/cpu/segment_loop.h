@@ -2,7 +2,7 @@
 // The reduction is compiled once, in segment_loop.cpp, and hands epilogues a block of rows in L1.
 #pragma once
 
-#include "core/call.h"
+#include "backend/call.h"
 #include "core/gather.h"
 
 namespace paddle_ops {

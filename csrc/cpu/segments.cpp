@@ -1,4 +1,3 @@
 // Reductions over segments, and their transpose, compiled for the CPU.
 #include "ops/segment_expand.h"
 #include "ops/segment_reduce.h"
-#include "ops/sparse_linear.h"

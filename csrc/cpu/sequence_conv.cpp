@@ -192,14 +192,11 @@ void convolve_backward_weight(Call& call, const Convolution& conv, const Matrix&
   });
 }
 
-// Checks what both directions share; `filter` is the weight or its gradient.
 Convolution make_convolution(Call& call, const Tensor& x, const OptionalTensor& padding,
-                             const Tensor& offsets, const Matrix& filter, int64_t start,
-                             int64_t length) {
+                             const Tensor& offsets, int64_t start, int64_t length) {
   const Window window = Window::checked(start, length);
   const Matrix rows = call.input("x", x);
-  require(filter.rows % length == 0 && filter.rows / length == rows.width, "weight has ",
-          filter.rows, " rows, expected context_length times ", rows.width);
+  require_index_size("the width of x", rows.width);
   return {call.segments("offsets", offsets, rows.rows), window, rows,
           call.input("padding_weight", padding, {window.padding_rows(), rows.width})};
 }
@@ -215,35 +212,39 @@ void dispatch_panel(Call& call, int64_t width, F f) {
   });
 }
 
-void sequence_conv_out(const Tensor& out, const Tensor& x, const OptionalTensor& padding,
-                       const Tensor& weight, const OptionalTensor& bias, const Tensor& offsets,
-                       int64_t start, int64_t length) {
+Tensor sequence_conv(const Tensor& x, const OptionalTensor& padding, const Tensor& weight,
+                     const OptionalTensor& bias, const Tensor& offsets, int64_t start,
+                     int64_t length) {
   Call call(x);
-  const Matrix filter = call.input("weight", weight),
-               added = call.input("bias", bias, {1, filter.width});
-  const Convolution conv = make_convolution(call, x, padding, offsets, filter, start, length);
-  const Matrix result = call.result("out", out, {conv.x.rows, filter.width});
-  dispatch_panel(call, result.width,
-                 [&]<class A, int N>() { convolve<A, N>(call, conv, filter, added, result); });
+  const Convolution conv = make_convolution(call, x, padding, offsets, start, length);
+  const Matrix filter = call.input("weight", weight, {length * conv.x.width});
+  const Matrix added = call.input_row("bias", bias, filter.width);
+  const Result out = call.result({conv.x.rows, filter.width});
+  dispatch_panel(call, out.width,
+                 [&]<class A, int N>() { convolve<A, N>(call, conv, filter, added, out); });
+  return out.tensor;
 }
 
-void sequence_conv_backward_weight_out(const Tensor& out, const Tensor& x,
-                                       const OptionalTensor& padding, const Tensor& grad_out,
-                                       const Tensor& offsets, int64_t start, int64_t length) {
+Tensor sequence_conv_backward_weight(const Tensor& x, const OptionalTensor& padding,
+                                     const Tensor& grad_out, const Tensor& offsets, int64_t start,
+                                     int64_t length) {
   Call call(x);
-  const Matrix result = call.result("out", out);
-  const Convolution conv = make_convolution(call, x, padding, offsets, result, start, length);
-  const Matrix grad = call.input("grad_out", grad_out, {conv.x.rows, result.width});
-  dispatch_panel(call, result.width, [&]<class A, int N>() {
-    convolve_backward_weight<A, N>(call, conv, grad, result);
-  });
+  const Convolution conv = make_convolution(call, x, padding, offsets, start, length);
+  const Matrix grad = call.input("grad_out", grad_out, {conv.x.rows});
+  const Result out = call.result({length * conv.x.width, grad.width});
+  dispatch_panel(call, out.width,
+                 [&]<class A, int N>() { convolve_backward_weight<A, N>(call, conv, grad, out); });
+  return out.tensor;
 }
 
 }  // namespace
 
-PADDLE_OPS_KERNELS(library) {
-  library.impl("sequence_conv_out", TORCH_BOX(&sequence_conv_out));
-  library.impl("sequence_conv_backward_weight_out", TORCH_BOX(&sequence_conv_backward_weight_out));
+PADDLE_OPS_ENTRIES(sequence_conv) {
+  const std::string window = "Tensor offsets, int start, int length) -> Tensor";
+  entries.add<&sequence_conv>("sequence_conv",
+                              "(Tensor x, Tensor? padding, Tensor weight, Tensor? bias, " + window);
+  entries.add<&sequence_conv_backward_weight>(
+      "sequence_conv_backward_weight", "(Tensor x, Tensor? padding, Tensor grad_out, " + window);
 }
 
 }  // namespace paddle_ops

@@ -5,6 +5,7 @@
 #include <functional>
 #include <numeric>
 
+#include "backend/call.h"
 #include "cpu/stages.h"
 
 namespace paddle_ops {

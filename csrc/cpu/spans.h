@@ -2,7 +2,7 @@
 // does. A span is one chunk and the columns that fit in registers.
 #pragma once
 
-#include "core/spans.h"
+#include "backend/span_work.h"
 #include "cpu/entry_spans.h"
 #include "cpu/prefetch.h"
 

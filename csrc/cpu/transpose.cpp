@@ -1,5 +1,5 @@
 // Transposed copies on the CPU.
-#include "ops/transpose.h"
+#include "backend/call.h"
 
 namespace paddle_ops {
 namespace {

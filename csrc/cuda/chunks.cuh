@@ -1,7 +1,7 @@
 // Gives every chunk of every segment a team: the launch behind softmax.
 #pragma once
 
-#include "core/call.h"
+#include "backend/call.h"
 
 namespace paddle_ops {
 

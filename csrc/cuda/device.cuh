@@ -121,6 +121,15 @@ class Device : public Arguments {
     if (bad >= 0) fail_index(name, bad, fetch(list.data + bad), list.limit);
   }
 
+  // A number that a kernel of this call wrote. Waits for the device.
+  template <class T>
+  T fetch(const T* address) const {
+    T value;
+    check_cuda(cudaMemcpyAsync(&value, address, sizeof(T), cudaMemcpyDeviceToHost, stream_));
+    check_cuda(cudaStreamSynchronize(stream_));
+    return value;
+  }
+
  protected:
   static Matrix prepare_result(const Matrix& matrix, size_t) { return matrix; }
 
@@ -128,14 +137,6 @@ class Device : public Arguments {
   static int32_t index_of(const Tensor& lead) {
     require(lead.is_cuda(), "some arguments are on a CUDA device and others are not");
     return lead.get_device_index();
-  }
-
-  template <class T>
-  T fetch(const T* address) const {
-    T value;
-    check_cuda(cudaMemcpyAsync(&value, address, sizeof(T), cudaMemcpyDeviceToHost, stream_));
-    check_cuda(cudaStreamSynchronize(stream_));
-    return value;
   }
 
   // -1 if there is none.

@@ -2,7 +2,7 @@
 // a tile of 32 entries: each lane looks one up and stores its result, and neighbours read the rows.
 #pragma once
 
-#include "core/call.h"
+#include "backend/call.h"
 #include "cuda/batch.cuh"
 
 namespace paddle_ops {

@@ -3,7 +3,7 @@
 // combines in a fixed order. No float is ever added atomically.
 #pragma once
 
-#include "core/call.h"
+#include "backend/call.h"
 #include "cuda/dots.cuh"
 #include "cuda/parts.cuh"
 #include "cuda/reducer.cuh"
@@ -33,7 +33,7 @@ struct SegmentLoop {
 
   template <class Batches, class T, int N>
   KERNEL_INLINE void reduce_if_short(const Team<T, N>& team, const Segment& segment) const {
-    if (segment.length() > kChunk) return;
+    if (slots && segment.length() > kChunk) return;
     finish(team, segment,
            [&](int64_t c) { return reducer.template reduce<Batches>(team, segment, c); });
   }

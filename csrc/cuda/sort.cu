@@ -5,6 +5,7 @@
 #include <cub/device/device_radix_sort.cuh>
 #include <cub/device/device_select.cuh>
 
+#include "backend/call.h"
 #include "core/sort.h"
 
 namespace paddle_ops {

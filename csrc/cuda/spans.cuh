@@ -2,7 +2,7 @@
 // does. A span is one chunk and one lane's columns.
 #pragma once
 
-#include "core/spans.h"
+#include "backend/span_work.h"
 #include "cuda/chunks.cuh"
 
 namespace paddle_ops {
@@ -57,19 +57,21 @@ struct VisitSpans {
   F f;
   Indices order;
   int64_t width;
+  bool is_cut;  // Otherwise no segment was expected to be long, and one that is stays whole.
 
   template <class T, int N>
   KERNEL_INLINE void operator()(const Team<T, N>& team, const Segment& segment) const {
     if (segment.length() == 0) return;
-    team.columns(width,
-                 [&](auto, int64_t c) { f(Span<T, N>{team, segment.first_chunk(), order, c}); });
+    const Segment chunk = is_cut ? segment.first_chunk() : segment;
+    team.columns(width, [&](auto, int64_t c) { f(Span<T, N>{team, chunk, order, c}); });
   }
 };
 
 // Calls f(span) on the first chunk of every segment, or on all later chunks.
 template <class T, Chunks kWhich, class F>
 void for_spans(Call& call, const SpanWork& work, const F& f) {
-  for_chunks<T, kWhich>(call, work.segments, work.width, VisitSpans<F>{f, work.order, work.width});
+  for_chunks<T, kWhich>(call, work.segments, work.width,
+                        VisitSpans<F>{f, work.order, work.width, work.segments.slots() > 0});
 }
 
 }  // namespace paddle_ops

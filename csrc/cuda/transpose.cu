@@ -1,5 +1,5 @@
 // Transposed copies on CUDA.
-#include "ops/transpose.h"
+#include "backend/call.h"
 
 namespace paddle_ops {
 namespace {

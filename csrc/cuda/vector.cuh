@@ -90,6 +90,12 @@ KERNEL_INLINE Vec<A, N> select(bool condition, const Vec<A, N>& yes, const Vec<A
   return map([&](A x, A y) { return condition ? x : y; }, yes, no);
 }
 
+// Other warps hide a load's wait here, so functors that prefetch for the CPU do nothing.
+enum class Prefetch { kToL2, kToL1 };
+
+template <int, Prefetch = Prefetch::kToL1, class T>
+KERNEL_INLINE void prefetch(const T*, int64_t) {}
+
 // 0, 1, 2, ...
 template <class A, int N>
 KERNEL_INLINE Vec<A, N> lane_numbers() {

@@ -69,12 +69,10 @@ struct GatherBlocks {
   template <int N>
   KERNEL_INLINE void prefetch_below([[maybe_unused]] int64_t row,
                                     [[maybe_unused]] int64_t column) const {
-#ifndef __CUDACC__
     constexpr int64_t kRowsAhead = 4;
     if constexpr (N * sizeof(T) >= 64)
       prefetch<N * sizeof(T), Prefetch::kToL2>(
           grad_out.row<T>(lesser(row + kRowsAhead, grad_out.rows - 1)), column);
-#endif
   }
 };
 
@@ -105,55 +103,61 @@ struct PaddingTerms {
   }
 };
 
-// `out` holds the result's rows from `first_row` on, so that callers can work tile by tile.
-inline void context_projection_out(const Tensor& out, const Tensor& x,
-                                   const OptionalTensor& padding, const Tensor& offsets,
-                                   int64_t start, int64_t length, int64_t first_row,
-                                   bool accumulate) {
+// A caller's `out` may hold only some rows, from `first_row` on, to work tile by tile.
+inline Tensor context_projection(const Target& target, const Tensor& x,
+                                 const OptionalTensor& padding, const Tensor& offsets,
+                                 int64_t start, int64_t length, int64_t first_row) {
   Call call(x);
   const Window window = Window::checked(start, length);
   const Matrix rows = call.input("x", x);
   const Matrix pads = call.input("padding_weight", padding, {window.padding_rows(), rows.width});
-  Matrix result = call.result("out", out);
-  result.streams &=
-      rows.width * x.element_size() % 64 == 0;  // Each block must be whole cache lines.
-  require(result.width % length == 0 && result.width / length == rows.width, "out has width ",
-          result.width, ", expected context_length times ", rows.width);
-  require(0 <= first_row && first_row <= rows.rows - result.rows, "out does not fit the rows of x");
+  const int64_t count = target.out ? sizes_of(*target.out)[0] : rows.rows;
+  require(0 <= first_row && first_row <= rows.rows - count, "out does not fit the rows of x");
+  require(rows.width <= std::numeric_limits<int64_t>::max() / length, "the result is too wide");
   const Segments segments = call.segments("offsets", offsets, rows.rows);
+  Result out = call.result(target, {count, length * rows.width});
+  out.streams &= rows.width * x.element_size() % 64 == 0;  // Each block must be whole cache lines.
   call.dispatch([&]<class T>() {
-    call.for_rows<T>({result.rows, rows.width, length, kStrip},
-                     ProjectRows<T>{segments, window, result, rows, pads, first_row, accumulate});
+    call.for_rows<T>(
+        {out.rows, rows.width, length, kStrip},
+        ProjectRows<T>{segments, window, out, rows, pads, first_row, target.accumulate});
   });
+  return out.tensor;
 }
 
-inline void context_projection_backward_out(const OptionalTensor& grad_x,
-                                            const OptionalTensor& grad_padding,
-                                            const Tensor& grad_out, const Tensor& offsets,
-                                            int64_t start, int64_t length, bool accumulate) {
+// The gradient of the padding, or else that of x.
+inline Tensor context_projection_backward(const Target& target, const Tensor& grad_out,
+                                          const Tensor& offsets, int64_t start, int64_t length,
+                                          bool of_padding) {
   Call call(grad_out);
   const Window window = Window::checked(start, length);
   const Matrix grad = call.input("grad_out", grad_out);
   require(grad.width % length == 0, "grad_out has width ", grad.width,
           ", expected a multiple of context_length");
   const int64_t width = grad.width / length;
-  const Matrix rows = grad_x ? call.result("grad_x", *grad_x, {grad.rows, width}) : Matrix{};
-  const Matrix pads = call.output("grad_padding", grad_padding, {window.padding_rows(), width});
   const Segments segments = call.segments("offsets", offsets, grad.rows);
+  const Result out = call.result(target, {of_padding ? window.padding_rows() : grad.rows, width});
   // Groups are made large enough that their partial sums stay smaller than grad_out.
-  const int64_t most_groups = greater<int64_t>(1, grad.rows / (pads.rows + 1));
+  const int64_t most_groups = greater<int64_t>(1, grad.rows / (out.rows + 1));
   const int64_t group_size = greater<int64_t>(16, ceil_div(segments.count, most_groups));
   call.dispatch([&]<class T>() {
-    call.for_rows<T>({rows.rows, width, length, kStrip},
-                     GatherBlocks<T>{segments, window.mirrored(), rows, grad, accumulate});
-    sum_over_batch<T>(call, PaddingTerms<T>{segments, window, grad, width}, segments.count,
-                      group_size, pads, accumulate);
+    if (of_padding) {
+      return sum_over_batch<T>(call, PaddingTerms<T>{segments, window, grad, width}, segments.count,
+                               group_size, out, target.accumulate);
+    }
+    call.for_rows<T>({out.rows, width, length, kStrip},
+                     GatherBlocks<T>{segments, window.mirrored(), out, grad, target.accumulate});
   });
+  return out.tensor;
 }
 
-PADDLE_OPS_KERNELS(library) {
-  library.impl("context_projection_out", TORCH_BOX(&context_projection_out));
-  library.impl("context_projection_backward_out", TORCH_BOX(&context_projection_backward_out));
+PADDLE_OPS_ENTRIES(context_projection) {
+  entries.add_with_out<&context_projection>(
+      "context_projection",
+      "Tensor x, Tensor? padding, Tensor offsets, int start, int length, int first_row");
+  entries.add_with_out<&context_projection_backward>(
+      "context_projection_backward",
+      "Tensor grad_out, Tensor offsets, int start, int length, bool of_padding");
 }
 
 }  // namespace paddle_ops

@@ -1,7 +1,8 @@
 // Operators on indices alone: validation, grouping, and conversion between pattern formats.
 #pragma once
 
-#include "core/backend.h"
+#include "core/config.h"
+#include "ops/pattern.h"
 
 namespace paddle_ops {
 
@@ -24,103 +25,122 @@ struct CopyOffsets {
   }
 };
 
-// Slack gets the minor index `limit`, which compress_out sorts to the end again.
-struct ListCoordinates {
+struct MeasureSegments {
   Segments segments;
-  Indices indices, order;
-  int32_t *major, *minor;
+  int64_t* lengths;
 
   KERNEL_INLINE void operator()(int64_t begin, int64_t end) const {
-    segments.for_parts(Alone{}, begin, end,
-                       [&](const Segment& segment, int64_t first, int64_t last) {
-                         const bool is_slack = segment.index == segments.count;
-                         for (int64_t e = first; e < last; ++e) {
-                           major[order[e]] = is_slack ? 0 : segment.index;
-                           minor[order[e]] = is_slack ? indices.limit : indices[e];
-                         }
-                       });
+    for (int64_t i = begin; i < end; ++i) lengths[i] = segments[i].length();
   }
 };
 
 inline Report report_for(bool waits) { return waits ? Report::kAtOnce : Report::kInKernel; }
 
-inline void require_index_size(const char* what, int64_t size) {
-  require(0 <= size && size <= kMaxIndex, what, " is ", size, ", but the limit is ", kMaxIndex);
-}
-
-inline void checked_indices_out(const Tensor& out, const Tensor& indices, int64_t limit,
-                                std::string name, bool waits) {
+inline Tensor checked_indices(const Tensor& indices, int64_t limit, const std::string& name,
+                              bool waits, bool wide) {
   Call call(indices);
   const int64_t count = entry_count(name.c_str(), indices);
+  if (!wide) require_index_size("the size that indices refer to", limit);
+  const Result copy = call.result_array({count}, wide ? ScalarType::Long : ScalarType::Int);
   call.dispatch_index([&]<class From>() {
-    const auto copy_to = [&]<class To>(To* to) {
-      const auto from = call.indices<From>(name.c_str(), indices, count, limit, report_for(waits));
-      call.for_items(count, CopyIndices<From, To>{from, to});
-    };
-    if (out.scalar_type() == ScalarType::Long)
-      return copy_to(call.index_output<int64_t>("out", out, count));
-    require_index_size("the size that indices refer to", limit);
-    copy_to(call.index_output<int32_t>("out", out, count));
+    const auto from = call.indices<From>(name.c_str(), indices, count, limit, report_for(waits));
+    if (wide) return call.for_items(count, CopyIndices<From, int64_t>{from, copy.array<int64_t>()});
+    call.for_items(count, CopyIndices<From, int32_t>{from, copy.array<int32_t>()});
   });
+  return copy.tensor;
 }
 
-inline void checked_offsets_out(const Tensor& out, const Tensor& offsets, int64_t entries,
-                                std::string name, bool waits) {
+inline Tensor checked_offsets(const Tensor& offsets, int64_t entries, const std::string& name,
+                              bool waits) {
   Call call(offsets);
   const Segments segments =
       call.segments(name.c_str(), offsets, entries, Slack::kRefused, report_for(waits));
-  call.for_items(segments.count + 1,
-                 CopyOffsets{segments, call.index_output<int64_t>("out", out, segments.count + 1)});
+  const Result copy = call.result_array({segments.count + 1});
+  call.for_items(copy.rows, CopyOffsets{segments, copy.array<int64_t>()});
+  return copy.tensor;
 }
 
 // Each entry's row and column, in the caller's order.
-inline void coordinates_out(const Tensor& major, const Tensor& minor, const Tensor& offsets,
-                            const Tensor& indices, const OptionalTensor& order, int64_t limit) {
-  Call call(indices);
-  const int64_t count = entry_count("indices", indices);
-  const Segments segments = call.segments("indptr", offsets, count, Slack::kAllowed);
-  require_index_size("the number of segments", segments.count);
-  require_index_size("the size that indices refer to", limit);
-  call.for_items(count, ListCoordinates{segments, call.indices("indices", indices, count, limit),
-                                        call.order(order, count),
-                                        call.index_output<int32_t>("major", major, count),
-                                        call.index_output<int32_t>("minor", minor, count)});
+inline std::tuple<Tensor, Tensor> coordinates(const PatternArguments& given) {
+  Call call(given.offsets);
+  const Pattern pattern(call, given);
+  const Result major = call.result_array({pattern.entries()}, ScalarType::Int),
+               minor = call.result_array({pattern.entries()}, ScalarType::Int);
+  list_coordinates(call, pattern.stored(), major.array<int32_t>(), minor.array<int32_t>());
+  if (given.transposed) return {minor.tensor, major.tensor};
+  return {major.tensor, minor.tensor};
 }
 
-// The reverse of coordinates_out; entries of one segment keep their order.
-inline void compress_out(const Tensor& offsets, const Tensor& indices, const Tensor& order,
-                         const Tensor& major, const Tensor& minor) {
-  Call call(major);
-  const int64_t count = entry_count("major", major), boundaries = count_of("offsets", offsets);
-  require_index_size("the number of segments", boundaries - 1);
-  compress_keys(call, call.indices("major", major, count, boundaries),
-                call.index_array<int32_t>("minor", minor, count), count,
-                call.index_output<int64_t>("offsets", offsets, boundaries),
-                call.index_output<int32_t>("indices", indices, count),
-                call.index_output<int32_t>("order", order, count));
-}
-
-inline void group_rows_out(const Tensor& distinct, const Tensor& offsets, const Tensor& order,
-                           const Tensor& distinct_count, const Tensor& rows, int64_t height,
-                           bool waits, const OptionalTensor& labels) {
+// The reverse of `coordinates`: offsets, indices and order. Entries of one row keep their order.
+inline std::tuple<Tensor, Tensor, Tensor> compress(const Tensor& rows, const Tensor& columns,
+                                                   int64_t height) {
   Call call(rows);
   const int64_t count = entry_count("rows", rows);
+  require_index_size("the number of segments", height);
+  const Indices keys = call.indices("rows", rows, count, height + 1);
+  const int32_t* minor = call.index_array<int32_t>("columns", columns, count);
+  const Result offsets = call.result_array({height + 1}, ScalarType::Long),
+               indices = call.result_array({count}), order = call.result_array({count});
+  compress_keys(call, keys, minor, count, offsets.array<int64_t>(), indices.array<int32_t>(),
+                order.array<int32_t>());
+  return {offsets.tensor, indices.tensor, order.tensor};
+}
+
+// The stored lists by their indices, as a TransposeLayout.
+inline Tensor transpose_pattern(const PatternArguments& given) {
+  Call call(given.offsets);
+  const Lists stored = Pattern(call, given).stored();
+  const TransposeLayout layout{given.minor, stored.segments.entries};
+  const Result transpose = call.result_array({layout.size()}, ScalarType::Int);
+  write_transpose(call, stored, transpose.array<int32_t>());
+  return transpose.tensor;
+}
+
+inline Tensor row_lengths(const PatternArguments& given) {
+  Call call(given.offsets);
+  const Segments segments = Pattern(call, given).by_rows().segments;
+  const Result lengths = call.result_array({segments.count}, ScalarType::Long);
+  call.for_items(segments.count, MeasureSegments{segments, lengths.array<int64_t>()});
+  return lengths.tensor;
+}
+
+// The results of `group_keys`. Unless it `waits`, CUDA leaves them padded.
+inline std::tuple<Tensor, Tensor, Tensor> group_rows(const Tensor& rows, int64_t height, bool waits,
+                                                     const OptionalTensor& labels) {
+  Call call(rows);
+  const int64_t count = entry_count("rows", rows);
+  Result distinct = call.result_array({count}, ScalarType::Long),
+         offsets = call.result_array({count + 1}, ScalarType::Long);
+  const Result order = call.result_array({count}, ScalarType::Int);
+  int64_t* found = call.scratch<int64_t>(1);
   call.dispatch_index([&]<class Index>() {
     group_keys(call, call.indices<Index>("rows", rows, count, height, report_for(waits)),
                labels ? call.index_array<int32_t>("labels", *labels, count) : nullptr, count,
-               call.index_output<int64_t>("distinct", distinct, count),
-               call.index_output<int64_t>("offsets", offsets, count + 1),
-               call.index_output<int32_t>("order", order, count),
-               call.index_output<int64_t>("count", distinct_count, 1));
+               distinct.array<int64_t>(), offsets.array<int64_t>(), order.array<int32_t>(), found);
   });
+  if (kOnGpu && !waits) return {distinct.tensor, offsets.tensor, order.tensor};
+  const int64_t groups = call.fetch(found);
+  return {torch::stable::narrow(distinct.tensor, 0, 0, groups),
+          torch::stable::narrow(offsets.tensor, 0, 0, groups + 1), order.tensor};
 }
 
-PADDLE_OPS_KERNELS(library) {
-  library.impl("checked_indices_out", TORCH_BOX(&checked_indices_out));
-  library.impl("checked_offsets_out", TORCH_BOX(&checked_offsets_out));
-  library.impl("coordinates_out", TORCH_BOX(&coordinates_out));
-  library.impl("compress_out", TORCH_BOX(&compress_out));
-  library.impl("group_rows_out", TORCH_BOX(&group_rows_out));
+// Lets tests and sweeps change PADDLE_OPS_CONFIG for the tensor's device. No other call may run.
+inline void reread_config(const Tensor&) { Overrides::current() = Overrides::from_environment(); }
+
+PADDLE_OPS_ENTRIES(indexing) {
+  entries.add<&checked_indices>(
+      "checked_indices", "(Tensor indices, int limit, str name, bool waits, bool wide) -> Tensor");
+  entries.add<&checked_offsets>("checked_offsets",
+                                "(Tensor offsets, int entries, str name, bool waits) -> Tensor");
+  entries.add<&coordinates>("coordinates", "(" + kPattern + ") -> (Tensor, Tensor)");
+  entries.add<&compress>("compress",
+                         "(Tensor rows, Tensor columns, int height) -> (Tensor, Tensor, Tensor)");
+  entries.add<&transpose_pattern>("transpose_pattern", "(" + kPattern + ") -> Tensor");
+  entries.add<&row_lengths>("row_lengths", "(" + kPattern + ") -> Tensor");
+  entries.add<&group_rows>(
+      "group_rows",
+      "(Tensor rows, int height, bool waits, Tensor? labels) -> (Tensor, Tensor, Tensor)");
+  entries.add<&reread_config>("reread_config", "(Tensor on_device) -> ()");
 }
 
 }  // namespace paddle_ops

@@ -51,12 +51,12 @@ struct EncodeRows {
 };
 
 // Without a table this is alpha * x, which is the operator's own derivative.
-inline void position_encoding_out(const Tensor& out, const Tensor& x, const Tensor& offsets,
-                                  const OptionalTensor& table, const OptionalTensor& starts,
-                                  int64_t start, double alpha, double beta) {
+inline Tensor position_encoding(const Tensor& x, const Tensor& offsets, const OptionalTensor& table,
+                                const OptionalTensor& starts, int64_t start, double alpha,
+                                double beta) {
   Call call(x);
   const Matrix rows = call.input("x", x);
-  const Matrix result = call.result("out", out, {rows.rows, rows.width});
+  const Result result = call.result(sizes_of(x));
   const Matrix sinusoids =
       call.input("table", table, {2 * kLevels * kDigits, rows.width, call.accumulator_dtype()});
   const Segments segments = call.segments("offsets", offsets, rows.rows);
@@ -70,10 +70,13 @@ inline void position_encoding_out(const Tensor& out, const Tensor& x, const Tens
                      EncodeRows<T>{segments, result, rows, sinusoids, firsts, start, Acc<T>(alpha),
                                    Acc<T>(beta)});
   });
+  return result.tensor;
 }
 
-PADDLE_OPS_KERNELS(library) {
-  library.impl("position_encoding_out", TORCH_BOX(&position_encoding_out));
+PADDLE_OPS_ENTRIES(position_encoding) {
+  entries.add<&position_encoding>("position_encoding",
+                                  "(Tensor x, Tensor offsets, Tensor? table, Tensor? starts, "
+                                  "int start, float alpha, float beta) -> Tensor");
 }
 
 }  // namespace paddle_ops

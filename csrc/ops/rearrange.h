@@ -58,44 +58,53 @@ inline void check_padded(const Matrix& padded, const Segments& segments, int64_t
           ", but the longest sequence has ", segments.longest, " rows");
 }
 
-inline void fetch_rows(const Tensor& out, const Tensor& source, const Tensor& offsets,
-                       std::optional<int64_t> length) {
+inline Tensor fetch_rows(const Tensor& source, const Tensor& offsets, int64_t total,
+                         std::optional<int64_t> length) {
   Call call(source);
   const Matrix rows = call.input("x", source);
-  const Matrix result = call.result("out", out, {length ? kAny : rows.rows, rows.width});
-  const Segments segments = call.segments("offsets", offsets, result.rows);
+  const Segments segments = call.segments("offsets", offsets, total);
   if (length) check_padded(rows, segments, *length);
+  const Result out = call.result(with_rows(source, total));
   call.dispatch([&]<class T>() {
-    call.for_rows<T>({result.rows, result.width, 1, kStrip},
-                     FetchRows<T>{segments, result, rows, length.value_or(kAny)});
+    call.for_rows<T>({out.rows, out.width, 1, kStrip},
+                     FetchRows<T>{segments, out, rows, length.value_or(kAny)});
   });
+  return out.tensor;
 }
 
-inline void sequence_reverse_out(const Tensor& out, const Tensor& x, const Tensor& offsets) {
-  fetch_rows(out, x, offsets, std::nullopt);
+inline Tensor sequence_reverse(const Tensor& x, const Tensor& offsets) {
+  return fetch_rows(x, offsets, sizes_of(x)[0], std::nullopt);
 }
 
-inline void sequence_unpad_out(const Tensor& out, const Tensor& padded, const Tensor& offsets,
-                               int64_t length) {
-  fetch_rows(out, padded, offsets, length);
+// `padded` is [B * length, ...].
+inline Tensor sequence_unpad(const Tensor& padded, const Tensor& offsets, int64_t length,
+                             int64_t total) {
+  return fetch_rows(padded, offsets, total, length);
 }
 
-inline void sequence_pad_out(const Tensor& out, const Tensor& x, const Tensor& offsets,
-                             int64_t length, double fill) {
+inline Tensor sequence_pad(const Tensor& x, const Tensor& offsets, int64_t length, double fill) {
   Call call(x);
-  const Matrix rows = call.input("x", x), result = call.result("out", out, {kAny, rows.width});
+  const Matrix rows = call.input("x", x);
   const Segments segments = call.segments("offsets", offsets, rows.rows);
-  check_padded(result, segments, length);
+  Sizes sizes = with_rows(x, length);
+  sizes.insert(sizes.begin(), segments.count);
+  const Result padded = call.result(sizes);
+  Matrix out{padded.data, segments.count * length, rows.width, rows.width};
+  out.streams = padded.streams && rows.width * x.element_size() % 64 == 0;
+  check_padded(out, segments, length);
   call.dispatch([&]<class T>() {
-    call.for_rows<T>({result.rows, result.width, 1, kStrip},
-                     PadRows<T>{segments, result, rows, length, Acc<T>(fill)});
+    call.for_rows<T>({out.rows, out.width, 1, kStrip},
+                     PadRows<T>{segments, out, rows, length, Acc<T>(fill)});
   });
+  return padded.tensor;
 }
 
-PADDLE_OPS_KERNELS(library) {
-  library.impl("sequence_reverse_out", TORCH_BOX(&sequence_reverse_out));
-  library.impl("sequence_unpad_out", TORCH_BOX(&sequence_unpad_out));
-  library.impl("sequence_pad_out", TORCH_BOX(&sequence_pad_out));
+PADDLE_OPS_ENTRIES(rearrange) {
+  entries.add<&sequence_reverse>("sequence_reverse", "(Tensor x, Tensor offsets) -> Tensor");
+  entries.add<&sequence_unpad>("sequence_unpad",
+                               "(Tensor padded, Tensor offsets, int length, int total) -> Tensor");
+  entries.add<&sequence_pad>("sequence_pad",
+                             "(Tensor x, Tensor offsets, int length, float fill) -> Tensor");
 }
 
 }  // namespace paddle_ops

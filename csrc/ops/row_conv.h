@@ -51,28 +51,29 @@ struct FilterTerms {
   }
 };
 
-inline void row_conv_out(const Tensor& out, const Tensor& x, const Tensor& weight,
-                         const OptionalTensor& bias, const Tensor& offsets, int64_t start) {
+inline Tensor row_conv(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
+                       const Tensor& offsets, int64_t start) {
   Call call(x);
   const Matrix rows = call.input("x", x);
   const Matrix filter = call.input("weight", weight, {kAny, rows.width});
-  const Matrix added = call.input("bias", bias, {1, rows.width});
-  const Matrix result = call.result("out", out, {rows.rows, rows.width});
+  const Matrix added = call.input_row("bias", bias, rows.width);
+  const Result result = call.result(sizes_of(x));
   const Window window = Window::checked(start, filter.rows);
   const Segments segments = call.segments("offsets", offsets, rows.rows);
   call.dispatch([&]<class T>() {
     call.for_rows<T>({rows.rows, rows.width, filter.rows, kStrip},
                      ConvolveRows<T>{segments, window, result, rows, filter, added});
   });
+  return result.tensor;
 }
 
-inline void row_conv_backward_weight_out(const Tensor& out, const Tensor& x, const Tensor& grad_out,
-                                         const Tensor& offsets, int64_t start) {
+inline Tensor row_conv_backward_weight(const Tensor& x, const Tensor& grad_out,
+                                       const Tensor& offsets, int64_t start, int64_t length) {
   Call call(x);
   const Matrix rows = call.input("x", x);
   const Matrix grad = call.input("grad_out", grad_out, {rows.rows, rows.width});
-  const Matrix result = call.result("out", out, {kAny, rows.width});
-  const Window window = Window::checked(start, result.rows);
+  const Window window = Window::checked(start, length);
+  const Result result = call.result({length, rows.width});
   const Segments segments = call.segments("offsets", offsets, rows.rows);
   // Every tap rereads its group from the cache; partial sums take a sixteenth of x at most.
   const int64_t group_size = greater<int64_t>(64, 16 * window.length);
@@ -80,11 +81,15 @@ inline void row_conv_backward_weight_out(const Tensor& out, const Tensor& x, con
     sum_over_batch<T>(call, FilterTerms<T>{segments, start, rows, grad}, rows.rows, group_size,
                       result, false);
   });
+  return result.tensor;
 }
 
-PADDLE_OPS_KERNELS(library) {
-  library.impl("row_conv_out", TORCH_BOX(&row_conv_out));
-  library.impl("row_conv_backward_weight_out", TORCH_BOX(&row_conv_backward_weight_out));
+PADDLE_OPS_ENTRIES(row_conv) {
+  entries.add<&row_conv>(
+      "row_conv", "(Tensor x, Tensor weight, Tensor? bias, Tensor offsets, int start) -> Tensor");
+  entries.add<&row_conv_backward_weight>(
+      "row_conv_backward_weight",
+      "(Tensor x, Tensor grad_out, Tensor offsets, int start, int length) -> Tensor");
 }
 
 }  // namespace paddle_ops

@@ -1,7 +1,7 @@
 // Small steps on whole rows that several operators share.
 #pragma once
 
-#include "core/backend.h"
+#include "backend/call.h"
 
 namespace paddle_ops {
 

@@ -1,6 +1,7 @@
 // From one row per segment to one row per entry: the transpose of pooling, and sampled addition.
 #pragma once
 
+#include "ops/pattern.h"
 #include "ops/pooling.h"
 
 namespace paddle_ops {
@@ -41,29 +42,32 @@ struct ExpandRows {
   }
 };
 
-// With `added`, entry e also gets added[indices[e]].
-inline void segment_expand_out(const Tensor& out, const Tensor& source, const Tensor& offsets,
-                               const OptionalTensor& order, const OptionalTensor& winners,
-                               int64_t code, const OptionalTensor& added,
-                               const OptionalTensor& indices) {
-  Call call(source);
-  const Matrix result = call.result("out", out);
-  const Segments segments = call.segments("offsets", offsets, result.rows);
-  const Matrix rows = call.input("x", source, {segments.count, result.width});
+// With `added`, entry e also gets its column's row of that.
+inline Tensor segment_expand(const Tensor& x, const OptionalTensor& added,
+                             const OptionalTensor& winners, int64_t code, int64_t entries,
+                             const PatternArguments& given) {
+  Call call(x);
+  require(entries >= 0, "the number of entries is ", entries, ", expected at least 0");
+  const Pattern pattern(call, given, entries, Slack::kRefused);
+  const Matrix rows = call.input("x", x, {pattern.rows()});
   const Matrix best = call.input("winners", winners, {rows.rows, rows.width, ScalarType::Int});
-  const Matrix others = call.input("added", added, {kAny, result.width});
-  require(added.has_value() == indices.has_value(), "added and indices go together");
-  const Indices columns =
-      indices ? call.indices("indices", *indices, result.rows, others.rows) : Indices{};
-  const Indices positions = call.order(order, result.rows);
+  const Matrix others = call.input("added", added, {pattern.columns(), rows.width});
+  require(!added || given.indices, "added needs a pattern with indices");
+  const Lists lists = pattern.by_rows();
   const Pooling pooling = checked_pooling(code);
+  const Result out = call.result(with_rows(x, entries));
   call.dispatch([&]<class T>() {
-    call.for_rows<T>(
-        {result.rows, result.width, 1, kStrip},
-        ExpandRows<T>{segments, positions, columns, result, rows, others, best, pooling});
+    call.for_rows<T>({out.rows, out.width, 1, kStrip},
+                     ExpandRows<T>{lists.segments, lists.order, lists.indices, out, rows, others,
+                                   best, pooling});
   });
+  return out.tensor;
 }
 
-PADDLE_OPS_KERNELS(library) { library.impl("segment_expand_out", TORCH_BOX(&segment_expand_out)); }
+PADDLE_OPS_ENTRIES(segment_expand) {
+  entries.add<&segment_expand>(
+      "segment_expand", "(Tensor x, Tensor? added, Tensor? winners, int pooling, int entries, " +
+                            kPattern + ") -> Tensor");
+}
 
 }  // namespace paddle_ops

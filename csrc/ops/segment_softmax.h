@@ -1,7 +1,8 @@
 // Softmax over each segment, column by column: of sequences, and of a sparse matrix's rows.
 #pragma once
 
-#include "core/backend.h"
+#include "backend/spans.h"
+#include "ops/pattern.h"
 
 namespace paddle_ops {
 
@@ -113,7 +114,7 @@ struct SoftmaxPhase {
       parts.save(span, own_slot, direction.summarize(span));
     } else if constexpr (kPhase == Phase::kFinishFirst) {
       auto total = direction.summarize(span);
-      if (span.chunk.length() < kChunk) return direction.write(span, total);
+      if (span.chunk.length() < kChunk || !parts.rows) return direction.write(span, total);
       const Segment whole = segments[span.chunk.index];
       if (whole.length() > kChunk) {
         total = with_later_chunks(span, whole, total);
@@ -161,25 +162,27 @@ void run_softmax(Call& call, const SpanWork& work, const Direction& direction) {
   run.template operator()<Phase::kWriteLater>();
 }
 
-// With `y`, the softmax's result, `x` is the gradient of y and `out` that of the scores.
-inline void segment_softmax_out(const Tensor& out, const Tensor& x, const OptionalTensor& y,
-                                const Tensor& offsets, const OptionalTensor& order) {
+// With `y`, the softmax's result, `x` is the gradient of y and the result that of the scores.
+inline Tensor segment_softmax(const Tensor& x, const OptionalTensor& y,
+                              const PatternArguments& given) {
   Call call(x);
-  const Matrix rows = call.input("x", x);
-  const Matrix result = call.result("out", out, {rows.rows, rows.width});
-  const Matrix softmax = call.input("y", y, {rows.rows, rows.width});
-  const bool is_flat =
-      rows.width == 1 && rows.stride == 1 && result.stride == 1 && (!y || softmax.stride == 1);
-  const SpanWork work{call.segments("offsets", offsets, rows.rows), call.order(order, rows.rows),
-                      rows.width, is_flat};
+  const Matrix rows = call.input("x", x), softmax = call.input("y", y, {rows.rows, rows.width});
+  const Lists lists = Pattern(call, given, rows.rows, Slack::kRefused).by_rows(Report::kOnUse);
+  const Result out = call.result(sizes_of(x));
+  const bool is_flat = rows.width == 1 && rows.stride == 1 && (!y || softmax.stride == 1);
+  const Indices order =
+      lists.order ? call.indices("order", lists.order.data, rows.rows, rows.rows) : Indices{};
+  const SpanWork work{lists.segments, order, rows.width, is_flat};
   call.dispatch([&]<class T>() {
-    if (y) return run_softmax<T>(call, work, SoftmaxBackward<T>{result, rows, softmax});
-    run_softmax<T>(call, work, SoftmaxForward<T>{result, rows});
+    if (y) return run_softmax<T>(call, work, SoftmaxBackward<T>{out, rows, softmax});
+    run_softmax<T>(call, work, SoftmaxForward<T>{out, rows});
   });
+  return out.tensor;
 }
 
-PADDLE_OPS_KERNELS(library) {
-  library.impl("segment_softmax_out", TORCH_BOX(&segment_softmax_out));
+PADDLE_OPS_ENTRIES(segment_softmax) {
+  entries.add<&segment_softmax>("segment_softmax",
+                                "(Tensor x, Tensor? y, " + kPattern + ") -> Tensor");
 }
 
 }  // namespace paddle_ops

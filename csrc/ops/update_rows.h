@@ -2,9 +2,11 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <tuple>
 
-#include "ops/make_gather.h"
+#include "backend/update_loop.h"
+#include "ops/pattern.h"
 #include "ops/update_rules.h"
 
 namespace paddle_ops {
@@ -56,7 +58,6 @@ struct UpdateRow {
     if (segment.length() > 0) apply<false>(rows[segment.index], merged);
   }
 
-#ifndef __CUDACC__
   // The common options as constants, with which the compiler drops their tests from the loop.
   KERNEL_INLINE bool is_plain() const { return sign == 1 && l2 == 0 && !rounds_stochastically; }
   KERNEL_INLINE UpdateRow as_plain() const {
@@ -86,7 +87,6 @@ struct UpdateRow {
     };
     return std::apply(of, rule.states());
   }
-#endif
 };
 
 template <class A, class AnyTeam>
@@ -119,14 +119,15 @@ struct UpdateUntouched {
   }
 };
 
-// The arguments that all rules share. `rows`, `offsets` and `order` come from group_rows_out.
+// The arguments that all rules share. `rows`, `offsets` and `order` come from group_rows.
 class Update : public Call {
  public:
   Update(const Tensor& table, const Tensor& values, const Tensor& rows, const Tensor& offsets,
          const OptionalTensor& order)
-      : Call(table),
-        table_(output("the parameter", table)),
-        gather_(make_gather(*this, values, offsets, order, std::nullopt, std::nullopt, 1, false)) {
+      : Call(table), table_(output("the parameter", table)) {
+    const Matrix source = input("the gradient", values);
+    gather_ = make_gather(
+        source, {segments("offsets", offsets, source.rows), this->order(order, source.rows)});
     require(gather_.source.width == table_.width, "the gradient has width ", gather_.source.width,
             ", expected ", table_.width);
     rows_ = indices<int64_t>("rows", rows, gather_.segments.count, table_.rows);
@@ -171,11 +172,11 @@ class Update : public Call {
   IndexList<int64_t> rows_;
 };
 
-inline void sgd_out(const Tensor& table, const Tensor& values, const Tensor& rows,
-                    const Tensor& offsets, const OptionalTensor& order, bool lazy, bool maximize,
-                    std::optional<int64_t> noise_key, double lr, double weight_decay,
-                    const OptionalTensor& momentum_buffer, double momentum, double dampening,
-                    bool nesterov) {
+inline void sgd_step(const Tensor& table, const Tensor& values, const Tensor& rows,
+                     const Tensor& offsets, const OptionalTensor& order, bool lazy, bool maximize,
+                     std::optional<int64_t> noise_key, double lr, double weight_decay,
+                     const OptionalTensor& momentum_buffer, double momentum, double dampening,
+                     bool nesterov) {
   Update update(table, values, rows, offsets, order);
   const Matrix velocity = update.state("momentum_buffer", momentum_buffer);
   update.dispatch([&]<class T>() {
@@ -185,10 +186,10 @@ inline void sgd_out(const Tensor& table, const Tensor& values, const Tensor& row
   });
 }
 
-inline void adagrad_out(const Tensor& table, const Tensor& values, const Tensor& rows,
-                        const Tensor& offsets, const OptionalTensor& order, bool lazy,
-                        bool maximize, std::optional<int64_t> noise_key, double lr,
-                        double weight_decay, const Tensor& sum, double eps, bool rowwise) {
+inline void adagrad_step(const Tensor& table, const Tensor& values, const Tensor& rows,
+                         const Tensor& offsets, const OptionalTensor& order, bool lazy,
+                         bool maximize, std::optional<int64_t> noise_key, double lr,
+                         double weight_decay, const Tensor& sum, double eps, bool rowwise) {
   Update update(table, values, rows, offsets, order);
   const Matrix squares = rowwise ? update.state_per_row("sum", sum) : update.state("sum", sum);
   const Update::Options options{lazy, maximize, noise_key, weight_decay};
@@ -199,11 +200,11 @@ inline void adagrad_out(const Tensor& table, const Tensor& values, const Tensor&
   });
 }
 
-inline void adam_out(const Tensor& table, const Tensor& values, const Tensor& rows,
-                     const Tensor& offsets, const OptionalTensor& order, bool lazy, bool maximize,
-                     std::optional<int64_t> noise_key, double lr, double weight_decay,
-                     const Tensor& exp_avg, const Tensor& exp_avg_sq, double beta1, double beta2,
-                     double eps, double step, bool decoupled) {
+inline void adam_step(const Tensor& table, const Tensor& values, const Tensor& rows,
+                      const Tensor& offsets, const OptionalTensor& order, bool lazy, bool maximize,
+                      std::optional<int64_t> noise_key, double lr, double weight_decay,
+                      const Tensor& exp_avg, const Tensor& exp_avg_sq, double beta1, double beta2,
+                      double eps, double step, bool decoupled) {
   Update update(table, values, rows, offsets, order);
   const Matrix mean = update.state("exp_avg", exp_avg),
                square = update.state("exp_avg_sq", exp_avg_sq);
@@ -218,10 +219,19 @@ inline void adam_out(const Tensor& table, const Tensor& values, const Tensor& ro
   });
 }
 
-PADDLE_OPS_KERNELS(library) {
-  library.impl("sgd_out", TORCH_BOX(&sgd_out));
-  library.impl("adagrad_out", TORCH_BOX(&adagrad_out));
-  library.impl("adam_out", TORCH_BOX(&adam_out));
+PADDLE_OPS_ENTRIES(update_rows) {
+  const std::string common =
+      "(Tensor(a!) table, Tensor values, Tensor rows, Tensor offsets, Tensor? order, bool lazy, "
+      "bool maximize, int? noise_key, float lr, float weight_decay, ";
+  entries.add<&sgd_step>("sgd_step", common +
+                                         "Tensor(b!)? momentum_buffer, float momentum, "
+                                         "float dampening, bool nesterov) -> ()");
+  entries.add<&adagrad_step>("adagrad_step",
+                             common + "Tensor(b!) sum, float eps, bool rowwise) -> ()");
+  entries.add<&adam_step>("adam_step",
+                          common +
+                              "Tensor(b!) exp_avg, Tensor(c!) exp_avg_sq, float beta1, "
+                              "float beta2, float eps, float step, bool decoupled) -> ()");
 }
 
 }  // namespace paddle_ops

@@ -1,6 +1,8 @@
 // The optimizers' formulas, as torch.optim has them. State is kept in the accumulator type.
 #pragma once
 
+#include <array>
+
 #include "ops/row_steps.h"
 
 namespace paddle_ops {

@@ -1,7 +1,7 @@
 // The rows around each row of a sequence, as context projection and the convolutions read them.
 #pragma once
 
-#include "core/backend.h"
+#include "backend/call.h"
 
 namespace paddle_ops {
 

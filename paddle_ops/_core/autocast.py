@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from paddle_ops._core.torch_private import is_any_autocast_enabled
+
 _ELIGIBLE = (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -19,7 +21,7 @@ def _is_cast(operand: Any) -> bool:
 
 def to_low_precision(*operands: Any) -> tuple[Any, ...]:
     """For products and convolutions. Whatever is not an eligible tensor passes through."""
-    if not torch._C._is_any_autocast_enabled():
+    if not is_any_autocast_enabled():
         return operands
     return tuple(
         x.to(torch.get_autocast_dtype(x.device.type)) if _is_cast(x) else x for x in operands
@@ -32,7 +34,8 @@ def cast_all(dtype: torch.dtype, *operands: Tensor | None) -> list[Any]:
 
 def to_match(operand: Any, like: Tensor) -> Any:
     """For a parameter that meets activations which autocast may have lowered."""
-    return operand.to(like.dtype) if _is_cast(operand) and _is_cast(like) else operand
+    is_cast = operand is not None and _is_cast(operand) and _is_cast(like)
+    return operand.to(like.dtype) if is_cast else operand
 
 
 def to_widest(a: Tensor, b: Tensor) -> list[Tensor]:

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 HALVES = (torch.float16, torch.bfloat16)
 INTEGERS = (torch.int64, torch.int32)
 MAX_SIZE = 2**31 - 1  # Indices and positions are stored as int32.
+_STRIDED = torch.strided
 
 Value = TypeVar("Value")
 
@@ -19,9 +20,9 @@ def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype in HALVES else dtype
 
 
-def _check_tensor(
-    name: str, tensor: Any, dtypes: tuple[torch.dtype, ...], dims: Sequence[int]
-) -> None:
+def _refuse_tensor(
+    name: str, tensor: Any, dtypes: Sequence[torch.dtype], dims: Sequence[int]
+) -> NoReturn:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
     if tensor.layout != torch.strided or tensor.is_nested:
@@ -29,17 +30,29 @@ def _check_tensor(
     if tensor.dtype not in dtypes:
         expected = " or ".join(str(dtype) for dtype in dtypes)
         raise TypeError(f"{name} has dtype {tensor.dtype}, expected {expected}")
-    if dims and tensor.dim() not in dims:
-        expected = " or ".join(str(dim) for dim in dims)
-        raise ValueError(f"{name} has shape {list(tensor.shape)}, expected {expected} dimensions")
+    expected = " or ".join(str(dim) for dim in dims)
+    raise ValueError(f"{name} has shape {list(tensor.shape)}, expected {expected} dimensions")
 
 
-def check_floats(name: str, tensor: Any, dims: Sequence[int] = ()) -> None:
-    _check_tensor(name, tensor, FLOATS, dims)
+def check_tensor(
+    name: str, tensor: Any, dims: Sequence[int] = (), dtypes: Sequence[torch.dtype] = FLOATS
+) -> None:
+    """`tensor` must be dense, with one of `dtypes`, and one of `dims` if any are given."""
+    if not (
+        isinstance(tensor, Tensor)
+        and tensor.dtype in dtypes
+        and tensor.layout is _STRIDED
+        and not tensor.is_nested
+        and (not dims or tensor.ndim in dims)
+    ):
+        _refuse_tensor(name, tensor, dtypes, dims)
+
+
+check_floats = check_tensor
 
 
 def check_integers(name: str, tensor: Any, dims: Sequence[int] = (1,)) -> None:
-    _check_tensor(name, tensor, INTEGERS, dims)
+    check_tensor(name, tensor, dims, INTEGERS)
 
 
 def check_device(name: str, tensor: Tensor, device: torch.device) -> None:
@@ -63,8 +76,9 @@ def check_shape(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
 
 def check_like(name: str, tensor: Any, like: Tensor, shape: Sequence[int] | None = None) -> None:
     """`tensor` must share the dtype and device of `like`, and have `shape` if that is given."""
-    _check_tensor(name, tensor, (like.dtype,), ())
-    check_device(name, tensor, like.device)
+    check_tensor(name, tensor, (), (like.dtype,))
+    if tensor.device != like.device:
+        check_device(name, tensor, like.device)
     if shape is not None:
         check_shape(name, tensor, shape)
 
@@ -76,12 +90,20 @@ def check_entry_count(name: str, indices: Tensor) -> None:
         raise ValueError(f"{name} has {count} entries, but the limit is {MAX_SIZE}")
 
 
+def shares_memory(a: Tensor, b: Tensor) -> bool:
+    """Whether the storages overlap. Distinct ones can, as when both come from one NumPy array."""
+    first, second = a.untyped_storage(), b.untyped_storage()
+    return -second.nbytes() < second.data_ptr() - first.data_ptr() < first.nbytes()
+
+
 def check_accumulate(out: object, accumulate: bool) -> None:
     if accumulate and out is None:
         raise ValueError("accumulate=True needs an `out` to add to")
 
 
 def as_int(name: str, value: Any, least: int | None = None) -> int:
+    if type(value) is int and (least is None or value >= least):
+        return value
     if isinstance(value, bool) or not (isinstance(value, int) or hasattr(value, "__index__")):
         raise TypeError(f"{name} must be an int, got {type(value).__name__}")
     number: Any = value if isinstance(value, int | torch.SymInt) else operator.index(value)
@@ -92,7 +114,9 @@ def as_int(name: str, value: Any, least: int | None = None) -> int:
 
 def as_float(name: str, value: Any) -> float:
     """Refuses tensors, whose gradient a conversion would drop silently."""
-    if isinstance(value, Tensor | str) or not (
+    if type(value) is float:
+        return value
+    if isinstance(value, (Tensor, str)) or not (
         isinstance(value, int | float) or hasattr(value, "__float__")
     ):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils import _pytree
+
+from paddle_ops._core.torch_private import pytree
 
 FORMAT = 1
 
@@ -41,9 +42,9 @@ def register_container(
 
     def flatten_with_keys(container: Any) -> tuple[list[Any], Any]:
         leaves, context = flatten(container)
-        return [(_pytree.SequenceKey(i), leaf) for i, leaf in enumerate(leaves)], context
+        return [(pytree.SequenceKey(i), leaf) for i, leaf in enumerate(leaves)], context
 
-    _pytree.register_pytree_node(
+    pytree.register_pytree_node(
         cls,
         flatten,
         unflatten,

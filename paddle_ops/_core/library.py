@@ -1,40 +1,47 @@
-"""Declares the compiled kernels to torch."""
+"""Hands out the entries of the compiled library."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NoReturn
 
 import torch
 
 from paddle_ops._core.build import WHY_NO_CUDA
 from paddle_ops._core.checks import check_all_or_none_meta
+from paddle_ops._core.torch_private import direct_call
 
 LIBRARY = torch.library.Library("paddle_ops", "FRAGMENT")
-_INVALID_ARGUMENT = "invalid argument: "  # As in csrc/core/errors.h.
+# csrc/core/errors.h marks these errors by their first words, since torch would lose their types.
+_INVALID_ARGUMENT, _OUT_OF_MEMORY = "invalid argument: ", "out of memory: "
 
 
 def _refuse_cuda(*args: Any) -> NoReturn:
     raise RuntimeError(f"Got a CUDA tensor, but {WHY_NO_CUDA}")
 
 
-def with_value_errors(kernel: Callable[..., None]) -> Callable[..., None]:
-    """Restores the type of a kernel's ValueError, which torch 2.16 turns into a RuntimeError."""
+def _on_meta(*args: Any) -> None:
+    """Operators send meta operands to their fake kernels, so only a change in place is left."""
+    check_all_or_none_meta(*args)
 
-    def call(*args: Any) -> None:
+
+@cache
+def entry(name: str) -> Callable[..., Any]:
+    """The C++ function of that name. It checks its arguments, but knows nothing of autograd."""
+    op = getattr(torch.ops.paddle_ops, f"_{name}").default
+    LIBRARY.impl(op, torch.library.fallthrough_kernel, "Autograd")
+    LIBRARY.impl(op, _on_meta, "Meta")
+    if WHY_NO_CUDA:
+        LIBRARY.impl(op, _refuse_cuda, "CUDA")
+    kernel = direct_call(op)
+
+    def call(*args: Any) -> Any:
         try:
-            kernel(*args)
+            return kernel(*args)
         except (RuntimeError, ValueError) as error:
-            if not str(error).startswith(_INVALID_ARGUMENT):
-                raise
-            raise ValueError(str(error).removeprefix(_INVALID_ARGUMENT)) from None
+            if str(error).startswith(_INVALID_ARGUMENT):
+                raise ValueError(str(error).removeprefix(_INVALID_ARGUMENT)) from None
+            if str(error).startswith(_OUT_OF_MEMORY):
+                raise torch.OutOfMemoryError(str(error)) from None
+            raise
 
     return call
-
-
-def declare_kernel(name: str, arguments: str) -> Callable[..., None]:
-    """Defines the schema of a compiled kernel, which writes into its first arguments."""
-    LIBRARY.define(f"{name}({arguments}) -> ()")
-    LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    LIBRARY.impl(name, check_all_or_none_meta, "Meta")
-    if WHY_NO_CUDA:
-        LIBRARY.impl(name, _refuse_cuda, "CUDA")
-    return with_value_errors(getattr(torch.ops.paddle_ops, name).default._op)

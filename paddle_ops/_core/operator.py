@@ -1,178 +1,200 @@
-"""Wires a Function into torch: dispatcher, autograd, transforms, fake tensors and out=."""
+"""One declaration gives an operator's eager call, its derivatives and its place in torch.ops."""
 
-from collections.abc import Callable
-from typing import Any
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, ClassVar, TypeVar
 
 import torch
-from torch import Tensor
-from torch._C import DispatchKey, DispatchKeySet
-from torch._functorch.utils import enable_single_level_autograd_function
-from torch.autograd import forward_ad
+from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
-from torch.utils._pytree import tree_map
 from torch.utils.flop_counter import register_flop_formula
+from typing_extensions import Self, dataclass_transform
 
-from paddle_ops._core.checks import check_all_or_none_meta
-from paddle_ops._core.function import Function
+from paddle_ops._core import torch_private
+from paddle_ops._core.batching import Samples, vmap_rule
+from paddle_ops._core.checks import check_all_or_none_meta, shares_memory
+from paddle_ops._core.derivatives import Saved, function_of, linear_tangent
 from paddle_ops._core.library import LIBRARY
-from paddle_ops._core.strides import shares_memory
+from paddle_ops._core.modes import PLAIN_TYPES, is_plain, needs_derivative, refuse_derivatives
+from paddle_ops._core.schema import Schema, SymInt, fields_getter
+from paddle_ops._core.torch_private import UNUSUAL_KEYS, has_dual_level, is_wrapped, thread_keys
 
-# Any other key in the thread's set means a transform, a tracer or a dispatch mode.
-_UNUSUAL_KEYS = ~(
-    DispatchKeySet(DispatchKey.BackendSelect) | DispatchKeySet(DispatchKey.ADInplaceOrView)
-).raw_repr()
-_thread_keys = torch._C._dispatch_tls_local_include_set
-_is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+__all__ = ["OPERATORS", "Gradients", "Operator", "Samples", "Saved", "SymInt", "operator"]
 
-# Inductor's own CUDA graphs allow no kept transposes or tables in their memory pool, and no syncs.
-_TAGS = [torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe]
-
-OPERATORS: dict[str, "Operator"] = {}
-
-
-def is_plain(*tensors: Tensor | None) -> bool:
-    """Whether these hold real data and nothing is watching, so kernels may be called directly."""
-    if is_compiling() or _thread_keys().raw_repr() & _UNUSUAL_KEYS:
-        return False
-    for x in tensors:
-        if x is not None and (
-            type(x) not in _PLAIN_TYPES or x.is_meta or _is_wrapped(x) or x._is_zerotensor()
-        ):
-            return False
-    return True
-
-
-def needs_derivative(*tensors: Tensor | None) -> bool:
-    if torch.is_grad_enabled():
-        for x in tensors:
-            if x is not None and x.requires_grad:
-                return True
-    return forward_ad._current_level >= 0 and any(
-        x is not None and x.is_floating_point() and forward_ad.unpack_dual(x).tangent is not None
-        for x in tensors
-    )
-
-
-def refuse_derivatives(what: str, *tensors: Tensor | None) -> None:
-    if needs_derivative(*tensors):
-        raise RuntimeError(
-            f"{what} does not support automatic differentiation, but an argument requires grad. "
-            "Use the form that returns a new tensor, or torch.no_grad()."
-        )
-
-
-def _single_level_twin(function: type[Function]) -> Any:
-    """An ordinary Function would hand a call back to functorch, which has just dispatched it."""
-    rules = {name: staticmethod(getattr(function, name)) for name in ("forward", "backward", "jvp")}
-    return type(function.__name__, (torch.autograd.function._SingleLevelFunction,), rules)
+Gradients = dict[str, Any]
+OPERATORS: dict[str, type["Operator"]] = {}
 
 
 class Operator:
-    """A class decorator that registers a Function as torch.ops.paddle_ops.<name>, and calls it.
+    """A call, with its arguments as named fields. Subclasses are declared with `@operator`.
 
-    The registered operator behaves like a built-in one under every transform. An ordinary eager
-    call skips its Python dispatch layers, which cost more than a small kernel.
+    `Reverse(x, offsets).apply()` behaves like a built-in operator under every transform.
     """
 
-    def __init__(self, function: type[Function]) -> None:
-        name = function.schema.partition("(")[0]
-        LIBRARY.define(function.schema, tags=_TAGS)
-        self.function = function
-        self.op = getattr(torch.ops.paddle_ops, name).default
-        arguments = enumerate(self.op._schema.arguments)
-        self._tensors = tuple(i for i, argument in arguments if "Tensor" in str(argument.type))
-        self._operands = max(
-            [function.operands, *(i + 1 for group in function.linear_in for i in group)]
+    # The differentiable fields, in groups. With the others fixed, the result is linear in each
+    # group: that gives `tangent`, and tells which operands backward can forget.
+    linear_in: ClassVar[tuple[tuple[str, ...], ...]] = ()
+    # The differentiable fields of an operator that is not linear in them.
+    operands: ClassVar[tuple[str, ...]] = ()
+    # Fields that add a constant to the result, and the value that removes it.
+    constants: ClassVar[dict[str, Any]] = {}
+    # The results that the derivatives need, by position.
+    keeps: ClassVar[tuple[int, ...]] = ()
+    # With more than one, `gradients` gets a tuple that may hold None, and `tangent` returns one.
+    differentiable_results: ClassVar[int] = 1
+
+    # Set by `operator`.
+    op: ClassVar[Any]
+    schema: ClassVar[Schema]
+    result_count: ClassVar[int]
+    _watched: ClassVar[Callable[[Any], tuple[Any, ...]]]
+    _record: ClassVar[Callable[..., Any]]
+
+    def run(self) -> Any:
+        """The result for tensors that hold real data, as a rule from one entry."""
+        raise NotImplementedError
+
+    def run_into(self, out: Tensor, accumulate: bool) -> None:
+        """Assigns or adds the result to a contiguous `out` that overlaps no argument."""
+        raise NotImplementedError
+
+    def fake(self) -> Any:
+        """An uninitialised, contiguous result."""
+        raise NotImplementedError
+
+    def gradients(self, grad: Any, saved: Saved) -> Gradients:
+        """The gradients of `saved.needs` by name, computed by differentiable operators.
+
+        The operands that `forgotten` names are None by now.
+        """
+        raise NotImplementedError
+
+    def tangent(self, tangents: dict[str, Tensor], kept: Sequence[Tensor]) -> Any:
+        """The result's tangent, from those of the operands that have one."""
+        return linear_tangent(self, tangents)
+
+    def fold(self, samples: Samples) -> Any:
+        """The results of all vmap samples from one call, batch first. None asks for a loop."""
+        return None
+
+    def flops(self) -> int:
+        return 0
+
+    @classmethod
+    def forgotten(cls, needs: frozenset[str]) -> Iterable[str]:
+        """A group's operands matter only to the other groups' gradients, and not to a bias's."""
+        wanted = needs - cls.constants.keys()
+        return [name for group in cls.linear_in if wanted <= set(group) for name in group]
+
+    def but(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)  # type: ignore[type-var]
+
+    def apply(self) -> Any:
+        """An ordinary eager call skips the Python layers of torch.ops, which outlast a kernel."""
+        if is_compiling() or thread_keys().raw_repr() & UNUSUAL_KEYS:
+            return self.op(*self.schema.flatten(self))
+        # `is_plain` and `needs_derivative`, in half the time.
+        watched, requires_grad = self._watched(self), False  # type: ignore[call-arg]
+        for x in watched:
+            if x is not None:
+                if type(x) not in PLAIN_TYPES or x.is_meta or is_wrapped(x):
+                    return self.op(*self.schema.flatten(self))
+                requires_grad = requires_grad or x.requires_grad
+        is_recorded = (requires_grad and is_grad_enabled()) or (
+            has_dual_level() and needs_derivative(*watched)
         )
-        self._run = function.run
-        # Runs a call under autograd. It takes the operands, then a pair of the other arguments and
-        # what to call with them all. It skips the Python half of Function.apply, whose checks
-        # `is_plain` has made.
-        self._record = super(torch.autograd.Function, function).apply  # type: ignore[misc]
-        self._single_level = _single_level_twin(function)
-        function.call, function.tensor_positions = self, self._tensors
+        if is_recorded and self.operands:
+            return self._record(*watched, (self, type(self).run))
+        return self.run()
 
-        LIBRARY.impl(name, function.run, "CompositeExplicitAutograd")
-        LIBRARY.impl(name, self._autograd_kernel, "Autograd", with_keyset=True)
-        torch.library.register_fake(self.op, self._fake_kernel, lib=LIBRARY)
-        torch.library.register_vmap(self.op, self._vmap_rule, lib=LIBRARY)
-        OPERATORS[name] = self
-
-    def __call__(self, *args: Any) -> Any:
-        operands = args[: self._operands]
-        if not is_plain(*operands):
-            return self.op(*args)
-        if needs_derivative(*operands):
-            return self._record(*operands, (args[self._operands :], self._run))
-        return self._run(*args)
-
-    def into(self, out: Tensor, shape: tuple[int, ...], accumulate: bool, *args: Any) -> None:
+    def into(self, out: Tensor, shape: Sequence[int], accumulate: bool) -> None:
         """Assigns or adds the result, of `shape`, to an `out` with as many elements."""
-        tensors = [args[i] for i in self._tensors if args[i] is not None]
+        tensors = [x for x in self.schema.flatten(self) if isinstance(x, Tensor)]
         refuse_derivatives("out=", out, *tensors)
         if not is_plain(out, *tensors):
-            result = self.op(*args).reshape(out.shape)
+            result = self.apply().reshape(out.shape)
             out.copy_(out + result if accumulate else result)
         elif out.is_contiguous() and not (
             out.is_neg() or any(shares_memory(out, x) for x in tensors)
         ):
-            self.function.compute(out.view(shape), *args, accumulate=accumulate)
+            self.run_into(out.view(shape), accumulate)
             torch.autograd.graph.increment_version(out)
         else:
             copy = out.clone(memory_format=torch.contiguous_format)
-            self.function.compute(copy.view(shape), *args, accumulate=accumulate)
+            self.run_into(copy.view(shape), accumulate)
             out.copy_(copy)
 
-    def counts_flops(self, formula: Callable[..., int]) -> None:
-        """`formula` gets the arguments, with shapes in place of tensors."""
-        register_flop_formula(self.op.overloadpacket)(lambda *args, out_shape: formula(*args))
 
-    def _fake_kernel(self, *args: Any) -> Any:
-        check_all_or_none_meta(*args)
-        return self.function.fake(*args)
+def _autograd_kernel(cls: type[Operator]) -> Callable[..., Any]:
+    # An ordinary Function would hand a call back to functorch, which has just dispatched it.
+    single_level = function_of(cls, torch_private.SingleLevelFunction)
 
-    def _autograd_kernel(self, keys: DispatchKeySet, *args: Any) -> Any:
-        modes = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
+    def kernel(keys: Any, *arguments: Any) -> Any:
+        modes = torch.is_grad_enabled(), torch_private.is_forward_mode_enabled()
 
-        def redispatch(*args: Any) -> Any:
+        def redispatch(_: Operator) -> Any:
             # A Function's forward turns both modes off, but outer transforms still need them.
-            with (
-                torch.set_grad_enabled(modes[0]),
-                forward_ad._set_fwd_grad_enabled(modes[1]),
-                torch._C._AutoDispatchBelowAutograd(),
-            ):
-                return self.op.redispatch(keys & torch._C._after_autograd_keyset, *args)
+            with torch.set_grad_enabled(modes[0]), torch_private.set_forward_mode(modes[1]):
+                return torch_private.call_below_autograd(cls.op, keys, *arguments)
 
-        operands = args[: self._operands]
-        if forward_ad._current_level < 0 and not needs_derivative(*operands):
-            return redispatch(*args)
-        others = args[self._operands :], redispatch
-        if not torch._C._are_functorch_transforms_active():
-            return self._record(*operands, others)
-        with enable_single_level_autograd_function():
-            return self._single_level.apply(*operands, others)
+        call = cls.schema.unflatten(arguments)
+        operands = [getattr(call, name) for name in cls.operands]
+        if not operands or not (has_dual_level() or needs_derivative(*operands)):
+            return redispatch(call)
+        if not torch_private.are_transforms_active():
+            return cls._record(*operands, (call, redispatch))
+        with torch_private.enable_single_level_autograd_function():
+            return single_level.apply(*operands, (call, redispatch))
 
-    def _vmap_rule(self, info: Any, in_dims: tuple[int | None, ...], *args: Any) -> Any:
-        """One call per sample, since each may have its own segments."""
+    return kernel
 
-        def sample(i: int) -> Any:
-            def pick(x: Any, dim: int) -> Tensor:
-                return x.select(dim, i) if info.batch_size else x.sum(dim, dtype=x.dtype)
 
-            return self.op(
-                *(x if d is None else pick(x, d).contiguous() for x, d in zip(args, in_dims))
-            )
+def _register(cls: type[Operator], name: str, is_graph_safe: bool) -> None:
+    def fake(*arguments: Any) -> Any:
+        check_all_or_none_meta(*arguments)
+        return call_of(arguments).fake()
 
-        def stack(*parts: Tensor) -> Tensor:
-            if any(part.shape != parts[0].shape for part in parts):
-                raise RuntimeError(
-                    f"vmap cannot batch {self.op}: the size of its result depends on the data, "
-                    "and differs between samples"
-                )
-            return torch.stack(parts)[: info.batch_size]
+    call_of = cls.schema.unflatten
+    tags = [torch.Tag.pt2_compliant_tag, *([] if is_graph_safe else [torch.Tag.cudagraph_unsafe])]
+    LIBRARY.define(cls.schema.text(name, cls.result_count), tags=tags)
+    cls.op = getattr(torch.ops.paddle_ops, name).default
+    LIBRARY.impl(name, lambda *arguments: call_of(arguments).run(), "CompositeExplicitAutograd")
+    LIBRARY.impl(name, _autograd_kernel(cls), "Autograd", with_keyset=True)
+    torch.library.register_fake(cls.op, fake, lib=LIBRARY)
+    torch.library.register_vmap(cls.op, partial(vmap_rule, cls), lib=LIBRARY)
+    if cls.flops is not Operator.flops:
+        register_flop_formula(cls.op.overloadpacket, get_raw=True)(
+            lambda *arguments, out_val: call_of(arguments).flops()
+        )
 
-        # An empty batch still runs once, for the shape of the result.
-        results = [sample(i) for i in range(max(info.batch_size, 1))]
-        stacked = tree_map(stack, *results)
-        return stacked, tree_map(lambda _: 0, stacked)
+
+Declared = TypeVar("Declared", bound=type[Operator])
+
+
+@dataclass_transform(eq_default=False)
+def operator(
+    name: str, *, results: int = 1, is_graph_safe: bool = True
+) -> Callable[[Declared], Declared]:
+    """Makes the class a dataclass, and registers it as `torch.ops.paddle_ops.<name>`.
+
+    Saved programs hold the name and the fields, so those may only gain last fields with defaults.
+
+    Args:
+        results: how many tensors it returns.
+        is_graph_safe: false if Inductor must leave it out of CUDA graphs, as it may wait.
+    """
+
+    def declare(cls: Declared) -> Declared:
+        dataclasses.dataclass(eq=False, repr=False)(cls)
+        cls.schema, cls.result_count = Schema(cls), results
+        cls.operands = cls.operands or tuple(name for group in cls.linear_in for name in group)
+        cls._watched = staticmethod(fields_getter(cls.operands or cls.schema.tensor_paths[:1]))
+        cls._record = staticmethod(
+            torch_private.bare_apply(function_of(cls, torch.autograd.Function))
+        )
+        _register(cls, name, is_graph_safe)
+        OPERATORS[name] = cls
+        return cls
+
+    return declare

@@ -1,56 +1,65 @@
 """Keeps tensors that kernels derive once and read many times: transposed patterns, sine tables."""
 
 from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Generic, TypeVar
 
 import torch
-from torch.utils._pytree import tree_map_only_
+
+from paddle_ops._core.modes import is_capturing
+from paddle_ops._core.torch_private import current_raw_stream, pytree
 
 Value = TypeVar("Value")
 
 
-class _Entry(Generic[Value]):
-    def __init__(self, value: Value, like: torch.Tensor) -> None:
-        self.value, self.captured = value, False
-        if like.is_cuda:
-            stream = torch.cuda.current_stream(like.device)
-            self.built, self.streams = stream.record_event(), {stream.cuda_stream}
+class Kept(Generic[Value]):
+    """Tensors that outlive the call that built them, ready for any CUDA stream."""
 
-    def share_with_current_stream(self, device: torch.device) -> None:
-        """Makes the stream wait for the value, and the allocator for the stream."""
-        if torch._C._cuda_getCurrentRawStream(device.index) not in self.streams:
-            stream: Any = torch.cuda.current_stream(device)
+    def __init__(self, like: torch.Tensor, build: Callable[[], Value]) -> None:
+        self.is_captured = False
+        if not like.is_cuda:
+            self._value = build()
+            return
+        stream = torch.cuda.current_stream(like.device)
+
+        def build_on_stream() -> Value:
+            with torch.cuda.stream(stream):
+                return build()
+
+        # This thread may be allocating from a CUDA graph's pool, where nothing may be kept.
+        with ThreadPoolExecutor(1) as other_thread:
+            self._value = other_thread.submit(build_on_stream).result()
+        self.built, self._streams = stream.record_event(), {stream.cuda_stream}
+
+    def get(self, like: torch.Tensor) -> Value:
+        """Makes the current stream wait for the value, and the allocator for the stream."""
+        if is_capturing(like):
+            self.is_captured = True
+        elif like.is_cuda and current_raw_stream(like.device) not in self._streams:
+            stream: Any = torch.cuda.current_stream(like.device)
             stream.wait_event(self.built)
-            tree_map_only_(torch.Tensor, lambda x: x.record_stream(stream), self.value)
-            self.streams.add(stream.cuda_stream)
+            for x in pytree.tree_leaves(self._value):
+                if x.is_cuda:
+                    x.record_stream(stream)
+            self._streams.add(stream.cuda_stream)
+        return self._value
 
 
 class Store(Generic[Value]):
-    """A cache that is safe across CUDA streams and graphs. Racing threads at worst build twice."""
+    """The latest values of a pure function. Racing threads at worst build one twice."""
 
-    def __init__(self, capacity: int | None = None) -> None:
+    def __init__(self, capacity: int) -> None:
         self._capacity = capacity
-        self._entries: dict[Hashable, _Entry[Value]] = {}
+        self._entries: dict[Hashable, Kept[Value]] = {}
 
     def get(self, key: Hashable, like: torch.Tensor, build: Callable[[], Value]) -> Value:
-        """The value for `key`, ready for use on the device and current stream of `like`."""
-        entry = self._entries.get(key)
-        if like.is_cuda and torch.cuda.is_current_stream_capturing():
-            if entry is None:  # What is built now holds nothing until a replay, so is not kept.
+        kept = self._entries.get(key)
+        if kept is None:
+            if is_capturing(like):  # What is built now holds nothing until a replay.
                 return build()
-            entry.captured = True  # What a graph reads must not be evicted.
-        elif entry is None:
-            entry = self._entries[key] = _Entry(build(), like)
-            self._evict()
-        elif like.is_cuda:
-            entry.share_with_current_stream(like.device)
-        return entry.value
-
-    def discard(self, key: Hashable) -> None:
-        self._entries.pop(key, None)
-
-    def _evict(self) -> None:
-        if self._capacity is not None:
-            evictable = [key for key, entry in list(self._entries.items()) if not entry.captured]
-            for key in evictable[: -self._capacity]:
-                self.discard(key)
+            kept = self._entries[key] = Kept(like, build)
+            # What a graph reads must stay.
+            evictable = [key for key, x in list(self._entries.items()) if not x.is_captured]
+            for old in evictable[: -self._capacity]:
+                self._entries.pop(old, None)
+        return kept.get(like)

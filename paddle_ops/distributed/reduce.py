@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from paddle_ops._core.checks import accumulator_dtype
-from paddle_ops._core.operator import refuse_derivatives
+from paddle_ops._core.modes import refuse_derivatives
 from paddle_ops.distributed.exchange import Exchange
 from paddle_ops.rows.selected_rows import SelectedRows
 

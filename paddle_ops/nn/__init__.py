@@ -1,16 +1,13 @@
 """Layers. Those on sequences are called as `layer(x, offsets=None)`."""
 
-from paddle_ops.nn.conv import RowConv, SequenceConv
-from paddle_ops.nn.embedding_bag import EmbeddingBag
-from paddle_ops.nn.sequence import AddPositionEncoding, ContextProjection, SequencePool
-from paddle_ops.nn.sparse_linear import SparseLinear
+from paddle_ops.nn import conv, embedding_bag, sequence, sparse_linear
+from paddle_ops.nn.conv import *  # noqa: F403
+from paddle_ops.nn.embedding_bag import *  # noqa: F403
+from paddle_ops.nn.sequence import *  # noqa: F403
+from paddle_ops.nn.sparse_linear import *  # noqa: F403
 
-__all__ = [
-    "AddPositionEncoding",
-    "ContextProjection",
-    "EmbeddingBag",
-    "RowConv",
-    "SequenceConv",
-    "SequencePool",
-    "SparseLinear",
-]
+__all__: list[str] = []
+__all__ += conv.__all__
+__all__ += embedding_bag.__all__
+__all__ += sequence.__all__
+__all__ += sparse_linear.__all__

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from paddle_ops._core.checks import check_integers
-from paddle_ops._core.operator import is_plain
-from paddle_ops.segments.convert import version_of
+from paddle_ops._core.modes import is_plain
+from paddle_ops._core.torch_private import version_of
 from paddle_ops.segments.layout import Segments
 
 _MISMATCH = (

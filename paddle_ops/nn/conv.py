@@ -19,6 +19,8 @@ from paddle_ops.sequence.conv import sequence_conv
 from paddle_ops.sequence.row_conv import row_conv
 from paddle_ops.sequence.window import make_window
 
+__all__ = ["RowConv", "SequenceConv"]
+
 
 class SequenceConv(torch.nn.Module):
     """`sequence_conv` as a layer: `[T, in_features]` to `[T, out_features]`.

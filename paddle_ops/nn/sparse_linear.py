@@ -12,12 +12,14 @@ from paddle_ops.nn.checksum import check_if_written, check_stored, checksum_of
 from paddle_ops.nn.parameters import optional_parameter, weight_and_bias
 from paddle_ops.nn.sequence import check_width
 from paddle_ops.segments.checked import jagged_parts
-from paddle_ops.segments.convert import compress, coordinates
+from paddle_ops.segments.convert import Coordinates, compressed
 from paddle_ops.segments.layout import Segments
 from paddle_ops.sequence.batch import Batch
-from paddle_ops.sparse.linear import sparse_linear
+from paddle_ops.sparse.linear import Linear
 from paddle_ops.sparse.matrix import SparseMatrix, require_sparse, values_or_ones
 from paddle_ops.sparse.pattern import checked_order, compressed_pattern
+
+__all__ = ["SparseLinear"]
 
 _PATTERN_KEYS = ("indptr", "indices", "order", "shape")
 _BUFFER_KEYS = (*_PATTERN_KEYS, "checksum")
@@ -53,7 +55,8 @@ class SparseLinear(torch.nn.Module):
         self.bias = optional_parameter(bias, (self.out_features,), values.device, values.dtype)
         pattern = weight.pattern
         if pattern.transposed:
-            pattern = Segments(*compress(*coordinates(*pattern), self.out_features))
+            rows, columns = Coordinates(pattern).apply()
+            pattern = compressed(rows, columns, pattern.shape)
         for name, buffer in self._buffers_for(pattern, self.values).items():
             self.register_buffer(name, buffer)
 
@@ -95,7 +98,7 @@ class SparseLinear(torch.nn.Module):
         check_width(x, self.in_features)
         x, values, bias = to_low_precision(x, self.values, self.bias)
         check_like("x", x, values)
-        return sparse_linear(values, x, bias, *self._pattern())
+        return Linear(values, x, bias, self._pattern()).apply()
 
     def extra_repr(self) -> str:
         return (

@@ -4,10 +4,12 @@ import torch
 from torch import Tensor
 
 from paddle_ops._core.checks import FLOATS
-from paddle_ops._core.library import declare_kernel
-from paddle_ops._core.operator import is_plain
+from paddle_ops._core.library import entry
+from paddle_ops._core.modes import (
+    is_plain,
+)
 
-_prefer_huge_pages = declare_kernel("prefer_huge_pages", "Tensor(a!) out")
+_prefer_huge_pages = entry("prefer_huge_pages")
 
 
 def prefer_huge_pages(table: Tensor) -> None:

@@ -16,12 +16,15 @@ from paddle_ops._core.checks import (
     choose,
 )
 from paddle_ops._core.containers import check_format, register_container, stored
-from paddle_ops._core.operator import is_plain, refuse_derivatives
-from paddle_ops.rows.update import add_rows, add_rows_
+from paddle_ops._core.modes import (
+    is_plain,
+    refuse_derivatives,
+)
+from paddle_ops.rows.update import AddRows, add_rows_
 from paddle_ops.segments.checked import checked_indices
-from paddle_ops.segments.group import group_rows
+from paddle_ops.segments.group import GroupRows
 from paddle_ops.segments.layout import Segments, poolings
-from paddle_ops.segments.reduce import segment_reduce
+from paddle_ops.segments.reduce import SegmentReduce
 
 _REDUCTIONS = poolings("sum", "mean")
 
@@ -97,7 +100,7 @@ class SelectedRows:
         >>> SelectedRows(torch.tensor([1, 1]), torch.ones(2), 3).to_dense()
         tensor([0., 2., 0.])
         """
-        return add_rows(self.values, None, self.rows.long(), self.height, 1.0)
+        return AddRows(self.values, None, self.rows.long(), self.height).apply()
 
     def to_torch(self) -> Tensor:
         """An uncoalesced COO tensor on the same memory, fit for a parameter's `.grad`.
@@ -105,7 +108,9 @@ class SelectedRows:
         >>> SelectedRows(torch.tensor([1]), torch.ones(1, 2), 3).to_torch().shape
         torch.Size([3, 2])
         """
-        checked_indices(self.rows, self.height, "rows", False, True)  # torch would trust them.
+        checked_indices(
+            self.rows, self.height, "rows", waits=False, wide=True
+        )  # torch would trust them.
         return torch.sparse_coo_tensor(
             self.rows.long()[None],
             self.values,
@@ -124,8 +129,9 @@ class SelectedRows:
         (tensor([0, 2]), tensor([2., 4.]))
         """
         pooling = choose("reduce", reduce, _REDUCTIONS)
-        rows, offsets, order = group_rows(self.rows, self.height, None)
-        values = segment_reduce(self.values, None, pooling, 0.0, *Segments(offsets, None, order))
+        rows, offsets, order = GroupRows(self.rows, self.height).apply()
+        groups = Segments(offsets, order=order)
+        values = SegmentReduce(self.values, pooling=pooling, segments=groups).apply()
         return SelectedRows(rows, values, self.height)
 
     def add_to_(self, dense: Tensor, *, alpha: float = 1) -> Tensor:
@@ -138,7 +144,7 @@ class SelectedRows:
         refuse_derivatives("add_to_", dense, self.values)
         rows, alpha = self.rows.long(), as_float("alpha", alpha)
         if not is_plain(dense, self.values):
-            return dense.copy_(add_rows(self.values, dense, rows, self.height, alpha))
+            return dense.copy_(AddRows(self.values, dense, rows, self.height, alpha).apply())
         add_rows_(dense, self.values, rows, alpha)
         return dense
 
@@ -151,7 +157,7 @@ class SelectedRows:
         """Concatenates two SelectedRows, keeping repeats, or adds to a copy of a tensor."""
         if isinstance(other, Tensor):
             check_like("the dense operand", other, self.values, self.shape)
-            return add_rows(self.values, other, self.rows.long(), self.height, 1.0)
+            return AddRows(self.values, other, self.rows.long(), self.height).apply()
         if not isinstance(other, SelectedRows):
             return NotImplemented
         check_like("the second operand", other.values, self.values)

@@ -1,31 +1,18 @@
 """The kernels that merge a row-sparse tensor straight into a table, by some update rule."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from paddle_ops._core.function import Function, Saved
-from paddle_ops._core.library import declare_kernel
-from paddle_ops._core.operator import Operator
-from paddle_ops._core.strides import row_major, shares_memory
+from paddle_ops._core.batching import fold_into_columns
+from paddle_ops._core.checks import shares_memory
+from paddle_ops._core.library import entry
+from paddle_ops._core.operator import Gradients, Operator, Samples, Saved, SymInt, operator
 from paddle_ops.segments.group import Groups, find_groups
 
-_COMMON = (
-    "Tensor(a!) table, Tensor values, Tensor rows, Tensor offsets, Tensor? order, bool lazy, "
-    "bool maximize, int? noise_key, float lr, float weight_decay"
-)
-sgd_out = declare_kernel(
-    "sgd_out",
-    f"{_COMMON}, Tensor(b!)? momentum_buffer, float momentum, float dampening, bool nesterov",
-)
-adagrad_out = declare_kernel("adagrad_out", f"{_COMMON}, Tensor(b!) sum, float eps, bool rowwise")
-adam_out = declare_kernel(
-    "adam_out",
-    f"{_COMMON}, Tensor(b!) exp_avg, Tensor(c!) exp_avg_sq, float beta1, float beta2, float eps, "
-    "float step, bool decoupled",
-)
+sgd_out, adagrad_out, adam_out = entry("sgd_step"), entry("adagrad_step"), entry("adam_step")
 
 
 def _has_own_rows(x: Tensor) -> bool:
@@ -36,7 +23,7 @@ def update_table(
     kernel: Callable[..., None], table: Tensor, values: Tensor, groups: Groups, *options: Any
 ) -> None:
     """Runs one of the kernels above. Tensors among `options` are state, updated like `table`."""
-    values = row_major(values.clone() if shares_memory(table, values) else values)
+    values = values.clone() if shares_memory(table, values) else values
     targets = [table, *options]
     copies = [
         x.contiguous() if isinstance(x, Tensor) and not _has_own_rows(x) else x for x in targets
@@ -56,31 +43,30 @@ def add_rows_(table: Tensor, values: Tensor, rows: Tensor, alpha: float) -> None
     )
 
 
-class AddRows(Function):
+@operator("add_rows")
+class AddRows(Operator):
     """`dense`, or zeros of `height` rows, with `alpha * values[i]` added to row `rows[i]`."""
 
-    schema = (
-        "add_rows(Tensor values, Tensor? dense, Tensor rows, SymInt height, float alpha) -> Tensor"
-    )
-    linear_in = ((0, 1),)
+    values: Tensor
+    dense: Tensor | None
+    rows: Tensor
+    height: SymInt
+    alpha: float = 1.0
 
-    @staticmethod
-    def allocate(
-        values: Tensor, dense: Tensor | None, rows: Tensor, height: int, alpha: float
-    ) -> Tensor:
-        return values.new_empty(height, *values.shape[1:])
+    linear_in = (("values", "dense"),)
 
-    @staticmethod
-    def compute(
-        out: Tensor, values: Tensor, dense: Tensor | None, rows: Tensor, height: int, alpha: float
-    ) -> None:
-        add_rows_(out.zero_() if dense is None else out.copy_(dense), values, rows, alpha)
+    def run(self) -> Tensor:
+        out = self.fake().zero_() if self.dense is None else self.fake().copy_(self.dense)
+        add_rows_(out, self.values, self.rows, self.alpha)
+        return out
 
-    @staticmethod
-    def gradients(saved: Saved, grad: Tensor) -> Sequence[Tensor | None]:
-        _, _, rows, _, alpha = saved.args
-        by_values = grad.index_select(0, rows) * alpha if saved.needs[0] else None
-        return by_values, grad if saved.needs[1] else None
+    def fake(self) -> Tensor:
+        return self.values.new_empty(self.height, *self.values.shape[1:])
 
+    def gradients(self, grad: Tensor, saved: Saved) -> Gradients:
+        is_needed = "values" in saved.needs
+        by_values = grad.index_select(0, self.rows) * self.alpha if is_needed else None
+        return {"values": by_values, "dense": grad}
 
-add_rows = Operator(AddRows)
+    def fold(self, samples: Samples) -> Tensor | None:
+        return fold_into_columns(self, samples, {"values": 1, "dense": 1}, 1)

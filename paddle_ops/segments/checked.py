@@ -6,68 +6,87 @@ With `waits`, CUDA raises as the CPU does, at the cost of a host sync; without, 
 import torch
 from torch import Tensor
 
-from paddle_ops._core.checks import check_device, check_entry_count, check_integers
-from paddle_ops._core.function import Function
-from paddle_ops._core.library import declare_kernel
-from paddle_ops._core.operator import Operator
-
-_indices_out = declare_kernel(
-    "checked_indices_out", "Tensor(a!) out, Tensor indices, int limit, str name, bool waits"
+from paddle_ops._core.checks import INTEGERS, check_device, check_entry_count, check_tensor
+from paddle_ops._core.library import entry
+from paddle_ops._core.modes import (
+    is_plain,
 )
-_offsets_out = declare_kernel(
-    "checked_offsets_out", "Tensor(a!) out, Tensor offsets, int entries, str name, bool waits"
-)
+from paddle_ops._core.operator import Operator, SymInt, operator
+
+_checked_indices, _checked_offsets = entry("checked_indices"), entry("checked_offsets")
 
 
-class CheckedIndices(Function):
+@operator("checked_indices", is_graph_safe=False)
+class CheckedIndices(Operator):
     """A copy, int32 unless `wide`, of indices that must lie in [0, limit)."""
 
-    schema = (
-        "checked_indices(Tensor indices, SymInt limit, str name, bool waits, bool wide) -> Tensor"
-    )
+    indices: Tensor
+    limit: SymInt
+    name: str
+    waits: bool = True
+    wide: bool = False
 
-    @staticmethod
-    def allocate(indices: Tensor, limit: int, name: str, waits: bool, wide: bool) -> Tensor:
-        check_entry_count(name, indices)
-        return indices.new_empty(*indices.shape, dtype=torch.int64 if wide else torch.int32)
+    def run(self) -> Tensor:
+        return _checked_indices(self.indices, self.limit, self.name, self.waits, self.wide)
 
-    @staticmethod
-    def compute(out: Tensor, indices: Tensor, limit: int, name: str, waits: bool, _: bool) -> None:
-        _indices_out(out, indices.contiguous(), limit, name, waits)
+    def fake(self) -> Tensor:
+        check_entry_count(self.name, self.indices)
+        dtype = torch.int64 if self.wide else torch.int32
+        return self.indices.new_empty(self.indices.shape, dtype=dtype)
 
 
-class CheckedOffsets(Function):
+@operator("checked_offsets", is_graph_safe=False)
+class CheckedOffsets(Operator):
     """An int64 copy of offsets that must rise from 0 to `entries`."""
 
-    schema = "checked_offsets(Tensor offsets, SymInt entries, str name, bool waits) -> Tensor"
+    offsets: Tensor
+    entries: SymInt
+    name: str
+    waits: bool = True
 
-    @staticmethod
-    def allocate(offsets: Tensor, *_: object) -> Tensor:
-        return offsets.new_empty(*offsets.shape, dtype=torch.int64)
+    def run(self) -> Tensor:
+        return _checked_offsets(self.offsets.long(), self.entries, self.name, self.waits)
 
-    @staticmethod
-    def compute(out: Tensor, offsets: Tensor, entries: int, name: str, waits: bool) -> None:
-        _offsets_out(out, offsets.long().contiguous(), entries, name, waits)
+    def fake(self) -> Tensor:
+        return self.offsets.new_empty(self.offsets.shape, dtype=torch.int64)
 
 
-checked_indices = Operator(CheckedIndices)
-checked_offsets = Operator(CheckedOffsets)
+def checked_indices(
+    indices: Tensor, limit: int, name: str, waits: bool = True, wide: bool = False
+) -> Tensor:
+    return CheckedIndices(indices, limit, name, waits, wide).apply()
+
+
+def checked_offsets(offsets: Tensor, entries: int, name: str, waits: bool = True) -> Tensor:
+    return CheckedOffsets(offsets, entries, name, waits).apply()
+
+
+def upload(name: str, checked: Tensor, device: torch.device) -> Tensor:
+    """Sends a fresh CPU tensor to `device`. Only a copy from pinned memory is sure not to wait."""
+    if device.type == "cuda" and is_plain(checked):
+        if torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                f"{name} is on the CPU during CUDA graph capture, where a replay would not read "
+                f"it again; move it to {device} first"
+            )
+        checked = checked.pin_memory()
+    return checked.to(device, non_blocking=True)
 
 
 def check_offsets_form(offsets: Tensor, name: str = "offsets") -> None:
-    check_integers(name, offsets)
-    if offsets.shape[0] == 0:
+    check_tensor(name, offsets, (1,), INTEGERS)
+    if offsets.numel() == 0:
         raise ValueError(f"{name} is empty, expected at least the leading 0")
 
 
 def offsets_for_kernels(offsets: Tensor, entries: int, device: torch.device) -> Tensor:
-    """Contiguous int64 offsets on `device`. Kernels check their values, unless this does."""
+    """int64 offsets on `device`. Kernels check their values, unless this does."""
     check_offsets_form(offsets)
     if offsets.device == device:
-        return (offsets if offsets.dtype == torch.int64 else offsets.long()).contiguous()
+        return offsets if offsets.dtype is torch.int64 else offsets.long()
     if not offsets.is_cpu:
         check_device("offsets", offsets, device)
-    return checked_offsets(offsets, entries, "offsets", True).to(device, non_blocking=True)
+    return upload("offsets", checked_offsets(offsets, entries, "offsets"), device)
 
 
 def jagged_parts(name: str, x: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,108 +1,61 @@
-"""Converts patterns between coordinates and segments, and remembers their transposes."""
-
-import weakref
-from typing import Any
+"""Converts patterns between coordinates and segments."""
 
 import torch
 from torch import Tensor
 
-from paddle_ops._core.function import Function
-from paddle_ops._core.library import declare_kernel
-from paddle_ops._core.operator import Operator
-from paddle_ops._core.reuse import Store
-from paddle_ops.segments.layout import SEGMENTS, Segments, row_count
+from paddle_ops._core.library import entry
+from paddle_ops._core.operator import Operator, SymInt, operator
+from paddle_ops.segments.layout import Segments
+from paddle_ops.segments.plans import as_stored, for_entry
 
-_coordinates_out = declare_kernel(
-    "coordinates_out",
-    "Tensor(a!) major, Tensor(b!) minor, Tensor offsets, Tensor indices, Tensor? order, int limit",
-)
-_compress_out = declare_kernel(
-    "compress_out",
-    "Tensor(a!) offsets, Tensor(b!) indices, Tensor(c!) order, Tensor major, Tensor minor",
-)
+_coordinates, _compress = entry("coordinates"), entry("compress")
+_row_lengths = entry("row_lengths")
 
 
-class Coordinates(Function):
+@operator("coordinates", results=2)
+class Coordinates(Operator):
     """The int32 row and column of each entry, in the caller's order."""
 
-    schema = f"coordinates({SEGMENTS}) -> (Tensor, Tensor)"
+    pattern: Segments
 
-    @staticmethod
-    def allocate(offsets: Tensor, indices: Tensor, *_: object) -> tuple[Tensor, Tensor]:
-        return indices.new_empty(*indices.shape), indices.new_empty(*indices.shape)
+    def run(self) -> tuple[Tensor, Tensor]:
+        return _coordinates(*as_stored(self.pattern))
 
-    @staticmethod
-    def compute(out: tuple[Tensor, Tensor], *pattern: Any) -> None:
-        *stored, transposed = pattern
-        _coordinates_out(*(out[::-1] if transposed else out), *stored)
+    def fake(self) -> tuple[Tensor, Tensor]:
+        rows = self.pattern.offsets.new_empty(self.pattern.nnz, dtype=torch.int32)
+        return rows, torch.empty_like(rows)
 
 
-class Compress(Function):
+@operator("compress", results=3)
+class Compress(Operator):
     """The offsets, indices and order of int32 coordinates, sorted stably by row."""
 
-    schema = "compress(Tensor rows, Tensor columns, SymInt height) -> (Tensor, Tensor, Tensor)"
+    rows: Tensor
+    columns: Tensor
+    height: SymInt
 
-    @staticmethod
-    def allocate(rows: Tensor, columns: Tensor, height: int) -> tuple[Tensor, Tensor, Tensor]:
-        offsets = rows.new_empty((height + 1,), dtype=torch.int64)
-        return offsets, rows.new_empty(*rows.shape), rows.new_empty(*rows.shape)
+    def run(self) -> tuple[Tensor, Tensor, Tensor]:
+        return _compress(self.rows, self.columns, self.height)
 
-    @staticmethod
-    def compute(out: tuple[Tensor, ...], rows: Tensor, columns: Tensor, height: int) -> None:
-        _compress_out(*out, rows, columns)
-
-
-coordinates = Operator(Coordinates)
-compress = Operator(Compress)
-
-ByRows = tuple[Tensor, Tensor | None, Tensor | None]
-_transposes: Store[tuple[tuple[int, ...], ByRows, list[Any]]] = Store()
+    def fake(self) -> tuple[Tensor, Tensor, Tensor]:
+        offsets = self.rows.new_empty((self.height + 1,), dtype=torch.int64)
+        return offsets, self.rows.new_empty(self.rows.shape), self.rows.new_empty(self.rows.shape)
 
 
-def version_of(x: Tensor | None) -> int:
-    """The writes into `x` that torch has counted."""
-    return 0 if x is None or x.is_inference() else x._version
-
-
-def by_rows(
-    offsets: Tensor, indices: Tensor | None, order: Tensor | None, minor: int, transposed: bool
-) -> ByRows:
-    """Offsets, indices and order with one segment per row. For use inside kernels only.
-
-    A transpose lives as long as the pattern's tensors, and is rebuilt if torch counts a change to
-    them. It is kept here because a cache on the pattern would be pickled, and would capture tensors
-    of whichever transform first needed it.
-    """
-    if not transposed:
-        return offsets, indices, order
-    key = id(offsets), id(indices), id(order), minor
-    versions = version_of(offsets), version_of(indices), version_of(order)
-
-    def build() -> tuple[tuple[int, ...], ByRows, list[Any]]:
-        rows, columns = Coordinates.run(*Segments(offsets, indices, order, minor, True))
-        tensors = [x for x in (offsets, indices, order) if x is not None]
-        watchers = [weakref.ref(x, lambda _: _transposes.discard(key)) for x in tensors]
-        return versions, Compress.run(rows, columns, minor), watchers
-
-    built_from, plan, _ = _transposes.get(key, offsets, build)
-    if built_from != versions:
-        _transposes.discard(key)
-        plan = _transposes.get(key, offsets, build)[1]
-    return plan
-
-
-class RowLengths(Function):
+@operator("row_lengths")
+class RowLengths(Operator):
     """The number of entries in each row."""
 
-    schema = f"row_lengths({SEGMENTS}) -> Tensor"
+    pattern: Segments
 
-    @staticmethod
-    def allocate(*pattern: Any) -> Tensor:
-        return pattern[0].new_empty(row_count(*pattern))
+    def run(self) -> Tensor:
+        return _row_lengths(*for_entry(self.pattern))
 
-    @staticmethod
-    def compute(out: Tensor, *pattern: Any) -> None:
-        torch.diff(by_rows(*pattern)[0], out=out)
+    def fake(self) -> Tensor:
+        return self.pattern.offsets.new_empty(self.pattern.shape[0])
 
 
-row_lengths = Operator(RowLengths)
+def compressed(rows: Tensor, columns: Tensor, shape: tuple[int, int]) -> Segments:
+    """The pattern of checked int32 coordinates. It has no plan yet."""
+    offsets, indices, order = Compress(rows, columns, shape[0]).apply()
+    return Segments(offsets, indices, order, shape[1])

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from paddle_ops._core.schema import SymInt
+
 
 class Pooling:
     """The numbers match `Pooling` in csrc/ops/pooling.h."""
@@ -24,13 +26,13 @@ def poolings(*names: str) -> dict[str, int]:
 class Segments(NamedTuple):
     """Sequence offsets, runs of equal ids, or, with `indices`, a sparse pattern.
 
-    Operators take the five fields as their last arguments.
+    An operator's schema has these five fields in its place.
     """
 
     offsets: Tensor  # int64 [segments + 1]
     indices: Tensor | None = None  # int32 [entries], each below `minor`
     order: Tensor | None = None  # int32 [entries]: where each stands in the caller's order
-    minor: int = 0
+    minor: SymInt = 0
     transposed: bool = False  # Whether the rows are what `indices` names, as in CSC.
 
     @property
@@ -45,11 +47,3 @@ class Segments(NamedTuple):
 
     def t(self) -> "Segments":
         return Segments(self.offsets, self.indices, self.order, self.minor, not self.transposed)
-
-
-def row_count(offsets: Tensor, _: object, __: object, minor: int, transposed: bool) -> int:
-    """`Segments(...).shape[0]`, in a third of the time."""
-    return minor if transposed else offsets.shape[0] - 1
-
-
-SEGMENTS = "Tensor offsets, Tensor? indices, Tensor? order, SymInt minor, bool transposed"

@@ -1,144 +1,129 @@
 """From one row per entry to one per segment, and back. Each is the other's derivative."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from dataclasses import KW_ONLY
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from paddle_ops._core.function import Function, Saved
-from paddle_ops._core.library import declare_kernel
-from paddle_ops._core.operator import Operator
-from paddle_ops._core.strides import optional_rows, row_major
-from paddle_ops.segments.convert import by_rows
-from paddle_ops.segments.layout import SEGMENTS, Pooling, Segments, row_count
-from paddle_ops.segments.loop import segment_max_out, segment_sum_out
+from paddle_ops._core.batching import fold_into_columns
+from paddle_ops._core.library import entry
+from paddle_ops._core.operator import Gradients, Operator, Samples, Saved, SymInt, operator
+from paddle_ops.segments.layout import Pooling, Segments
+from paddle_ops.segments.plans import for_entry
 
-_expand_out = declare_kernel(
-    "segment_expand_out",
-    "Tensor(a!) out, Tensor source, Tensor offsets, Tensor? order, Tensor? winners, int pooling, "
-    "Tensor? added, Tensor? indices",
-)
+_reduce, _expand = entry("segment_reduce"), entry("segment_expand")
+_extreme = entry("segment_extreme")
 
 
-class SegmentReduce(Function):
+@operator("segment_reduce")
+class SegmentReduce(Operator):
     """The linear poolings. With `winners`, each column counts only the entry named there."""
 
-    schema = (
-        f"segment_reduce(Tensor x, Tensor? winners, int pooling, float fill, {SEGMENTS}) -> Tensor"
-    )
-    linear_in = ((0,),)
-    constants: ClassVar = {3: 0.0}
+    x: Tensor
+    _: KW_ONLY
+    winners: Tensor | None = None
+    pooling: int = Pooling.SUM
+    fill: float = 0.0
+    segments: Segments
 
-    @staticmethod
-    def allocate(
-        x: Tensor, winners: Tensor | None, pooling: int, fill: float, *segments: Any
-    ) -> Tensor:
-        _, *sizes = x.shape
-        return x.new_empty(row_count(*segments), *sizes)
+    linear_in = (("x",),)
+    constants: ClassVar = {"fill": 0.0}
 
-    @staticmethod
-    def compute(
-        out: Tensor, x: Tensor, winners: Tensor | None, pooling: int, fill: float, *segments: Any
-    ) -> None:
-        offsets, _, order = by_rows(*segments)
-        positions = None if winners is None else order
-        rows = row_major(x), offsets, order, positions
-        segment_sum_out(out, *rows, None, 1, winners, True, pooling, fill, None)
+    def run(self) -> Tensor:
+        return _reduce(self.x, self.winners, self.pooling, self.fill, *for_entry(self.segments))
 
-    @staticmethod
-    def gradients(saved: Saved, grad: Tensor) -> Sequence[Tensor]:
-        _, winners, pooling, _, *segments = saved.args
-        return (segment_expand(grad, None, winners, pooling, saved.rows, *segments),)
+    def fake(self) -> Tensor:
+        return self.x.new_empty(self.segments.shape[0], *self.x.shape[1:])
+
+    def gradients(self, grad: Tensor, saved: Saved) -> Gradients:
+        spread = SegmentExpand(
+            grad,
+            winners=self.winners,
+            pooling=self.pooling,
+            entries=saved.rows,
+            segments=self.segments,
+        )
+        return {"x": spread.apply()}
+
+    def fold(self, samples: Samples) -> Tensor | None:
+        return fold_into_columns(self, samples, {"x": 1, "winners": 1}, 1)
 
 
-class SegmentExpand(Function):
+@operator("segment_expand")
+class SegmentExpand(Operator):
     """Gives each entry its segment's share of `x`, plus its column's row of `added`."""
 
-    schema = (
-        "segment_expand(Tensor x, Tensor? added, Tensor? winners, int pooling, SymInt entries, "
-        f"{SEGMENTS}) -> Tensor"
-    )
-    linear_in = ((0, 1),)
+    x: Tensor
+    added: Tensor | None = None
+    _: KW_ONLY
+    winners: Tensor | None = None
+    pooling: int = Pooling.SUM
+    entries: SymInt
+    segments: Segments
 
-    @staticmethod
-    def allocate(
-        x: Tensor,
-        added: Tensor | None,
-        winners: Tensor | None,
-        pooling: int,
-        entries: int,
-        *rest: Any,
-    ) -> Tensor:
-        _, *sizes = x.shape
-        return x.new_empty(entries, *sizes)
+    linear_in = (("x", "added"),)
 
-    @staticmethod
-    def compute(
-        out: Tensor,
-        x: Tensor,
-        added: Tensor | None,
-        winners: Tensor | None,
-        pooling: int,
-        entries: int,
-        *segments: Any,
-    ) -> None:
-        offsets, indices, order = by_rows(*segments)
-        columns = None if added is None else indices
-        _expand_out(
-            out, row_major(x), offsets, order, winners, pooling, optional_rows(added), columns
-        )
+    def run(self) -> Tensor:
+        segments = for_entry(self.segments)
+        return _expand(self.x, self.added, self.winners, self.pooling, self.entries, *segments)
 
-    @staticmethod
-    def gradients(saved: Saved, grad: Tensor) -> Sequence[Tensor | None]:
-        _, _, winners, pooling, _, *segments = saved.args
-        return (
-            segment_reduce(grad, winners, pooling, 0.0, *segments) if saved.needs[0] else None,
-            segment_sum(grad, Segments(*segments).t()) if saved.needs[1] else None,
-        )
+    def fake(self) -> Tensor:
+        return self.x.new_empty(self.entries, *self.x.shape[1:])
+
+    def gradients(self, grad: Tensor, saved: Saved) -> Gradients:
+        found = {}
+        if "x" in saved.needs:
+            found["x"] = SegmentReduce(
+                grad, winners=self.winners, pooling=self.pooling, segments=self.segments
+            ).apply()
+        if "added" in saved.needs:
+            found["added"] = segment_sum(grad, self.segments.t())
+        return found
+
+    def fold(self, samples: Samples) -> Tensor | None:
+        return fold_into_columns(self, samples, {"x": 1, "added": 1, "winners": 1}, 1)
 
 
-class SegmentExtreme(Function):
+@operator("segment_extreme", results=2)
+class SegmentExtreme(Operator):
     """Each segment's maximum or minimum, and the first row that has it."""
 
-    schema = (
-        "segment_extreme(Tensor x, Tensor offsets, bool minimum, float fill) -> (Tensor, Tensor)"
-    )
-    linear_in = ((0,),)
-    keeps_output = 1
+    x: Tensor
+    offsets: Tensor
+    minimum: bool
+    fill: float
 
-    @staticmethod
-    def allocate(x: Tensor, offsets: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-        shape = (offsets.shape[0] - 1, *x.shape[1:])
-        return x.new_empty(shape), x.new_empty(shape, dtype=torch.int32)
+    linear_in = (("x",),)
+    keeps = (1,)
 
-    @staticmethod
-    def compute(
-        out: tuple[Tensor, Tensor], x: Tensor, offsets: Tensor, minimum: bool, fill: float
-    ) -> None:
-        segment_max_out(*out, row_major(x), offsets, None, None, None, 1, minimum, fill)
+    def run(self) -> tuple[Tensor, Tensor]:
+        return _extreme(self.x, self.offsets, self.minimum, self.fill)
 
-    @staticmethod
-    def gradients(saved: Saved, grad: Tensor) -> Sequence[Tensor]:
-        segments = Segments(saved.args[1])
-        return (segment_expand(grad, None, saved.kept, Pooling.SUM, saved.rows, *segments),)
+    def fake(self) -> tuple[Tensor, Tensor]:
+        shape = (self.offsets.shape[0] - 1, *self.x.shape[1:])
+        return self.x.new_empty(shape), self.x.new_empty(shape, dtype=torch.int32)
 
-    @classmethod
-    def tangent(cls, args: list[Any], tangents: Sequence[Tensor | None], kept: Any) -> Tensor:
-        return segment_reduce(tangents[0], kept, Pooling.SUM, 0.0, *Segments(args[1]))
+    def gradients(self, grad: Tensor, saved: Saved) -> Gradients:
+        (winners,), segments = saved.results, Segments(self.offsets)
+        spread = SegmentExpand(grad, winners=winners, entries=saved.rows, segments=segments)
+        return {"x": spread.apply()}
 
+    def tangent(self, tangents: dict[str, Tensor], kept: Sequence[Tensor]) -> Tensor:
+        segments = Segments(self.offsets)
+        return SegmentReduce(tangents["x"], winners=kept[0], segments=segments).apply()
 
-segment_reduce = Operator(SegmentReduce)
-segment_expand = Operator(SegmentExpand)
-segment_extreme = Operator(SegmentExtreme)
+    def fold(self, samples: Samples) -> tuple[Tensor, Tensor] | None:
+        return fold_into_columns(self, samples, {"x": 1}, 1)
 
 
 def segment_sum(x: Tensor, segments: Segments) -> Tensor:
-    return segment_reduce(x, None, Pooling.SUM, 0.0, *segments)
+    return SegmentReduce(x, segments=segments).apply()
 
 
 def segment_broadcast(x: Tensor, entries: int, segments: Segments) -> Tensor:
-    return segment_expand(x, None, None, Pooling.SUM, entries, *segments)
+    return SegmentExpand(x, entries=entries, segments=segments).apply()
 
 
 def even_offsets(count: int, length: int, device: torch.device) -> Tensor:

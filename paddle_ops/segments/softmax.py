@@ -1,84 +1,81 @@
 """Softmax over each segment, column by column."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
 
-from paddle_ops._core.function import Function, Saved
-from paddle_ops._core.library import declare_kernel
-from paddle_ops._core.operator import Operator
-from paddle_ops._core.strides import row_major
-from paddle_ops.segments.convert import by_rows
-from paddle_ops.segments.layout import SEGMENTS, Segments
+from paddle_ops._core.batching import fold_into_columns
+from paddle_ops._core.library import entry
+from paddle_ops._core.operator import Gradients, Operator, Samples, Saved, operator
+from paddle_ops.segments.layout import Segments
+from paddle_ops.segments.plans import for_entry
 from paddle_ops.segments.reduce import segment_broadcast, segment_sum
 
-_softmax_out = declare_kernel(
-    "segment_softmax_out", "Tensor(a!) out, Tensor x, Tensor? y, Tensor offsets, Tensor? order"
-)
+_softmax = entry("segment_softmax")
 
 
-class SegmentSoftmax(Function):
-    schema = f"segment_softmax(Tensor x, {SEGMENTS}) -> Tensor"
-    keeps_output = 0
+@operator("segment_softmax")
+class SegmentSoftmax(Operator):
+    x: Tensor
+    segments: Segments
 
-    @staticmethod
-    def allocate(x: Tensor, *_: Any) -> Tensor:
-        return x.new_empty(*x.shape)
+    operands = ("x",)
+    keeps = (0,)
 
-    @staticmethod
-    def compute(out: Tensor, x: Tensor, *segments: Any) -> None:
-        offsets, _, order = by_rows(*segments)
-        _softmax_out(out, row_major(x), None, offsets, order)
+    def run(self) -> Tensor:
+        return _softmax(self.x, None, *for_entry(self.segments))
 
-    @staticmethod
-    def gradients(saved: Saved, grad: Tensor) -> Sequence[Tensor]:
-        return (softmax_backward(grad, saved.kept, *saved.args[1:]),)
+    def fake(self) -> Tensor:
+        return self.x.new_empty(self.x.shape)
 
     @classmethod
-    def tangent(cls, args: list[Any], tangents: Sequence[Tensor | None], kept: Any) -> Tensor:
-        return softmax_backward(tangents[0], kept, *args[1:])  # The Jacobian is symmetric.
+    def forgotten(cls, needs: frozenset[str]) -> Iterable[str]:
+        return cls.operands
+
+    def gradients(self, grad: Tensor, saved: Saved) -> Gradients:
+        return {"x": SoftmaxBackward(grad, saved.results[0], self.segments).apply()}
+
+    def tangent(self, tangents: dict[str, Tensor], kept: Sequence[Tensor]) -> Tensor:
+        return SoftmaxBackward(tangents["x"], kept[0], self.segments).apply()  # It is symmetric.
+
+    def fold(self, samples: Samples) -> Tensor | None:
+        return fold_into_columns(self, samples, {"x": 1}, 1)
 
 
-def _total(x: Tensor, segments: Sequence[Any]) -> Tensor:
-    """Gives each entry the sum over its segment."""
-    layout = Segments(*segments)
-    return segment_broadcast(segment_sum(x, layout), x.shape[0], layout)
-
-
-class SoftmaxBackward(Function):
+@operator("segment_softmax_backward")
+class SoftmaxBackward(Operator):
     """y * (grad - total(grad * y))."""
 
-    schema = f"segment_softmax_backward(Tensor grad, Tensor y, {SEGMENTS}) -> Tensor"
-    operands = 2
+    grad: Tensor
+    y: Tensor
+    segments: Segments
 
-    @staticmethod
-    def allocate(grad: Tensor, *_: Any) -> Tensor:
-        return grad.new_empty(*grad.shape)
+    operands = ("grad", "y")
 
-    @staticmethod
-    def compute(out: Tensor, grad: Tensor, y: Tensor, *segments: Any) -> None:
-        offsets, _, order = by_rows(*segments)
-        _softmax_out(out, row_major(grad), row_major(y), offsets, order)
+    def run(self) -> Tensor:
+        return _softmax(self.grad, self.y, *for_entry(self.segments))
 
-    @staticmethod
-    def gradients(saved: Saved, grad: Tensor) -> Sequence[Tensor | None]:
-        g, y, *segments = saved.args
-        by_g = softmax_backward(grad, y, *segments) if saved.needs[0] else None
-        if not saved.needs[1]:
-            return (by_g,)
-        return by_g, grad * (g - _total(g * y, segments)) - g * _total(grad * y, segments)
+    def fake(self) -> Tensor:
+        return self.grad.new_empty(self.grad.shape)
 
-    @classmethod
-    def tangent(cls, args: list[Any], tangents: Sequence[Tensor | None], kept: Any) -> Tensor:
-        g, y, *segments = args
-        dg, dy = tangents[:2]
-        by_g = 0 if dg is None else softmax_backward(dg, y, *segments)
-        by_y = (
-            0 if dy is None else dy * (g - _total(g * y, segments)) - y * _total(g * dy, segments)
-        )
-        return by_g + by_y  # type: ignore[return-value]
+    def _total(self, x: Tensor) -> Tensor:
+        """Gives each entry the sum over its segment."""
+        return segment_broadcast(segment_sum(x, self.segments), x.shape[0], self.segments)
 
+    def gradients(self, grad: Tensor, saved: Saved) -> Gradients:
+        g, y, found = self.grad, self.y, {}
+        if "grad" in saved.needs:
+            found["grad"] = self.but(grad=grad).apply()
+        if "y" in saved.needs:
+            found["y"] = grad * (g - self._total(g * y)) - g * self._total(grad * y)
+        return found
 
-segment_softmax = Operator(SegmentSoftmax)
-softmax_backward = Operator(SoftmaxBackward)
+    def tangent(self, tangents: dict[str, Tensor], kept: Sequence[Tensor]) -> Any:
+        g, y, dy = self.grad, self.y, tangents.get("y")
+        by_g = self.but(grad=tangents["grad"]).apply() if "grad" in tangents else 0
+        by_y = 0 if dy is None else dy * (g - self._total(g * y)) - y * self._total(g * dy)
+        return by_g + by_y
+
+    def fold(self, samples: Samples) -> Tensor | None:
+        return fold_into_columns(self, samples, {"grad": 1, "y": 1}, 1)

@@ -1,6 +1,6 @@
 """Accepts a batch as packed, dense or jagged, and gives results back in the same form."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -10,7 +10,8 @@ from paddle_ops.segments.checked import jagged_parts, offsets_for_kernels
 from paddle_ops.segments.reduce import even_offsets
 
 
-class Batch(NamedTuple):
+@dataclass(slots=True)
+class Batch:
     rows: Tensor  # [T, D]
     offsets: Tensor  # int64 [B + 1], on the same device
     given: Tensor
@@ -18,6 +19,8 @@ class Batch(NamedTuple):
     def restore(self, rows: Tensor) -> Tensor:
         """Gives one row per input row the form that the input had."""
         given = self.given
+        if given is self.rows:
+            return rows
         if given.is_nested:
             return torch.nested.nested_tensor_from_jagged(
                 rows,
@@ -25,7 +28,7 @@ class Batch(NamedTuple):
                 min_seqlen=given._maybe_min_seqlen,  # type: ignore[attr-defined]
                 max_seqlen=given._maybe_max_seqlen,  # type: ignore[attr-defined]
             )
-        return rows.view(*given.shape[:2], *rows.shape[1:]) if given.dim() == 3 else rows
+        return rows.view(*given.shape[:2], *rows.shape[1:])
 
     def target(self, name: str, out: Tensor, width: int) -> Tensor:
         """The dense tensor behind an `out` that must have the input's form."""
@@ -55,6 +58,6 @@ def pack(x: Tensor, offsets: Tensor | None, name: str = "x", scalars: bool = Fal
                 "expected [T, D] with offsets, or [B, n, D], or a jagged tensor"
             )
         return Batch(x.flatten(0, 1), even_offsets(x.shape[0], x.shape[1], x.device), x)
-    if rows.dim() != 2 and not (scalars and rows.dim() == 1):
+    if rows.ndim != 2 and not (scalars and rows.ndim == 1):
         raise ValueError(f"{name} has shape {list(rows.shape)}, expected [T, D] to go with offsets")
     return Batch(rows, offsets_for_kernels(offsets, rows.shape[0], rows.device), x)

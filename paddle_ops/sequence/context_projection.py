@@ -6,109 +6,91 @@ from typing import Any
 from torch import Tensor
 
 from paddle_ops._core.autocast import to_match
-from paddle_ops._core.checks import check_accumulate, check_like
-from paddle_ops._core.function import Function, Saved
-from paddle_ops._core.library import declare_kernel
-from paddle_ops._core.operator import Operator, refuse_derivatives
-from paddle_ops._core.strides import optional_rows, row_major, shares_memory
+from paddle_ops._core.batching import fold_into_sequences
+from paddle_ops._core.checks import check_accumulate, check_like, shares_memory
+from paddle_ops._core.library import entry
+from paddle_ops._core.modes import (
+    refuse_derivatives,
+)
+from paddle_ops._core.operator import Gradients, Operator, Samples, Saved, operator
 from paddle_ops.sequence.batch import pack
-from paddle_ops.sequence.window import WINDOW, Window, make_window
+from paddle_ops.sequence.window import Window, make_window
 
-project_out = declare_kernel(
-    "context_projection_out",
-    f"Tensor(a!) out, Tensor x, Tensor? padding, {WINDOW}, int first_row, bool accumulate",
-)
-_backward_out = declare_kernel(
-    "context_projection_backward_out",
-    f"Tensor(a!)? grad_x, Tensor(b!)? grad_padding, Tensor grad_out, {WINDOW}, bool accumulate",
+_project, project_into = entry("context_projection"), entry("context_projection_into")
+_gather, _gather_into = (
+    entry("context_projection_backward"),
+    entry("context_projection_backward_into"),
 )
 
 
-class ContextProjection(Function):
-    schema = f"context_projection(Tensor x, Tensor? padding, {WINDOW}) -> Tensor"
-    linear_in = ((0, 1),)
+@operator("context_projection")
+class ContextProjection(Operator):
+    x: Tensor
+    padding: Tensor | None
+    offsets: Tensor
+    start: int
+    length: int
 
-    @staticmethod
-    def allocate(
-        x: Tensor, padding: Tensor | None, offsets: Tensor, start: int, length: int
-    ) -> Tensor:
-        return x.new_empty(x.shape[0], length * x.shape[1])
+    linear_in = (("x", "padding"),)
 
-    @staticmethod
-    def compute(
-        out: Tensor,
-        x: Tensor,
-        padding: Tensor | None,
-        offsets: Tensor,
-        start: int,
-        length: int,
-        accumulate: bool = False,
-    ) -> None:
-        project_out(
-            out, row_major(x), optional_rows(padding), offsets, start, length, 0, accumulate
+    def run(self) -> Tensor:
+        return _project(self.x, self.padding, self.offsets, self.start, self.length, 0)
+
+    def run_into(self, out: Tensor, accumulate: bool) -> None:
+        project_into(
+            out, accumulate, self.x, self.padding, self.offsets, self.start, self.length, 0
         )
 
-    @staticmethod
-    def gradients(saved: Saved, grad: Tensor) -> Sequence[Tensor | None]:
-        window = saved.args[2:]
-        return (
-            backward_data(grad, *window) if saved.needs[0] else None,
-            backward_weight(grad, *window) if saved.needs[1] else None,
-        )
+    def fake(self) -> Tensor:
+        return self.x.new_empty(self.x.shape[0], self.length * self.x.shape[1])
+
+    def gradients(self, grad: Tensor, saved: Saved) -> Gradients:
+        window, needs = (self.offsets, self.start, self.length), saved.needs
+        return {
+            "x": BackwardData(grad, *window).apply() if "x" in needs else None,
+            "padding": BackwardWeight(grad, *window).apply() if "padding" in needs else None,
+        }
+
+    def fold(self, samples: Samples) -> Tensor | None:
+        return fold_into_sequences(self, samples, "x")
 
 
-class BackwardData(Function):
-    schema = f"context_projection_backward_data(Tensor grad_out, {WINDOW}) -> Tensor"
-    linear_in = ((0,),)
+@operator("context_projection_backward_data")
+class BackwardData(Operator):
+    grad_out: Tensor
+    offsets: Tensor
+    start: int
+    length: int
 
-    @staticmethod
-    def allocate(grad: Tensor, offsets: Tensor, start: int, length: int) -> Tensor:
-        return grad.new_empty(grad.shape[0], grad.shape[1] // length)
+    linear_in = (("grad_out",),)
+    of_padding = False
 
-    @staticmethod
-    def compute(
-        out: Tensor,
-        grad: Tensor,
-        offsets: Tensor,
-        start: int,
-        length: int,
-        accumulate: bool = False,
-    ) -> None:
-        _backward_out(out, None, row_major(grad), offsets, start, length, accumulate)
+    def run(self) -> Tensor:
+        return _gather(self.grad_out, self.offsets, self.start, self.length, self.of_padding)
 
-    @staticmethod
-    def gradients(saved: Saved, grad: Tensor) -> Sequence[Tensor]:
-        return (project(grad, None, *saved.args[1:]),)
+    def run_into(self, out: Tensor, accumulate: bool) -> None:
+        window = self.offsets, self.start, self.length
+        _gather_into(out, accumulate, self.grad_out, *window, self.of_padding)
 
+    def fake(self) -> Tensor:
+        rows, width = self.grad_out.shape
+        rows = Window(self.start, self.length).padding_rows if self.of_padding else rows
+        return self.grad_out.new_empty(rows, width // self.length)
 
-class BackwardWeight(Function):
-    schema = f"context_projection_backward_weight(Tensor grad_out, {WINDOW}) -> Tensor"
-    linear_in = ((0,),)
+    def gradients(self, grad: Tensor, saved: Saved) -> Gradients:
+        x, padding = grad, None
+        if self.of_padding:
+            x, padding = grad.new_zeros((1, grad.shape[1])).expand(saved.rows, -1), grad
+        projection = ContextProjection(x, padding, self.offsets, self.start, self.length)
+        return {"grad_out": projection.apply()}
 
-    @staticmethod
-    def allocate(grad: Tensor, offsets: Tensor, start: int, length: int) -> Tensor:
-        return grad.new_empty(Window(start, length).padding_rows, grad.shape[1] // length)
-
-    @staticmethod
-    def compute(
-        out: Tensor,
-        grad: Tensor,
-        offsets: Tensor,
-        start: int,
-        length: int,
-        accumulate: bool = False,
-    ) -> None:
-        _backward_out(None, out, row_major(grad), offsets, start, length, accumulate)
-
-    @staticmethod
-    def gradients(saved: Saved, grad: Tensor) -> Sequence[Tensor]:
-        zeros = grad.new_zeros((1, grad.shape[1])).expand(saved.rows, -1)
-        return (project(zeros, grad, *saved.args[1:]),)
+    def fold(self, samples: Samples) -> Tensor | None:
+        return None if self.of_padding else fold_into_sequences(self, samples, "grad_out")
 
 
-project = Operator(ContextProjection)
-backward_data = Operator(BackwardData)
-backward_weight = Operator(BackwardWeight)
+@operator("context_projection_backward_weight")
+class BackwardWeight(BackwardData):
+    of_padding = True
 
 
 def context_projection(
@@ -144,11 +126,11 @@ def context_projection(
     padding = to_match(padding_weight, batch.rows)
     window.check_padding(padding, batch.rows)
     check_accumulate(out, accumulate)
-    args = batch.rows, padding, batch.offsets, *window
+    call = ContextProjection(batch.rows, padding, batch.offsets, *window)
     if out is None:
-        return batch.restore(project(*args))
+        return batch.restore(call.apply())
     total, width = batch.rows.shape[0], window.length * batch.rows.shape[1]
-    project.into(batch.target("out", out, width), (total, width), accumulate, *args)
+    call.into(batch.target("out", out, width), (total, width), accumulate)
     return out
 
 
@@ -171,8 +153,8 @@ def _backward(
     out_x, out_padding = outs
     if out_x is None and out_padding is None:
         return (
-            batch.restore(backward_data(grad, *rest)) if wanted[0] else None,
-            backward_weight(grad, *rest) if wanted[1] else None,
+            batch.restore(BackwardData(grad, *rest).apply()) if wanted[0] else None,
+            BackwardWeight(grad, *rest).apply() if wanted[1] else None,
         )
 
     # Both outputs are checked before either is written.
@@ -183,9 +165,9 @@ def _backward(
     refuse_derivatives("out=", target, out_padding)
     if target is not None:
         grad = grad.clone() if out_padding is not None and shares_memory(target, grad) else grad
-        backward_data.into(target, (grad.shape[0], width), accumulate, grad, *rest)
+        BackwardData(grad, *rest).into(target, (grad.shape[0], width), accumulate)
     if out_padding is not None:
-        backward_weight.into(out_padding, out_padding.shape, accumulate, grad, *rest)
+        BackwardWeight(grad, *rest).into(out_padding, out_padding.shape, accumulate)
     return out_x, out_padding
 
 

@@ -1,95 +1,109 @@
 """Context projection and a filter as one operator."""
 
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from paddle_ops._core.autocast import to_low_precision
+from paddle_ops._core.batching import fold_into_sequences
 from paddle_ops._core.checks import accumulator_dtype, check_floats, check_like
-from paddle_ops._core.function import Function, Saved
-from paddle_ops._core.operator import Operator
+from paddle_ops._core.operator import Gradients, Operator, Samples, Saved, operator
 from paddle_ops.segments.reduce import column_sums, even_offsets
 from paddle_ops.sequence import conv_routes
 from paddle_ops.sequence.batch import pack
-from paddle_ops.sequence.context_projection import backward_weight
-from paddle_ops.sequence.window import WINDOW, Window, make_window
+from paddle_ops.sequence.context_projection import BackwardWeight
+from paddle_ops.sequence.window import Window, make_window
 
 
 def _input_gradients(
-    needs: Sequence[bool], grad: Tensor, weight: Tensor, offsets: Tensor, window: Window
-) -> list[Tensor | None]:
+    needs: frozenset[str], grad: Tensor, weight: Tensor, offsets: Tensor, window: Window
+) -> Gradients:
     """The gradients of x and of the padding."""
-    result: list[Tensor | None] = [None, None]
-    if needs[0]:
+    found = {}
+    if "x" in needs:
         width, columns = weight.shape[0] // window.length, weight.shape[1]
         taps = weight.reshape(window.length, width, columns).flip(0).transpose(1, 2)
         mirrored = taps.reshape(window.length * columns, width)
-        result[0] = convolve(grad, None, mirrored, None, offsets, *window.mirrored())
-    if needs[1]:
+        found["x"] = SequenceConv(grad, None, mirrored, None, offsets, *window.mirrored()).apply()
+    if "padding" in needs:
         # Only rows near an edge read padding, and all at one distance from it read the same rows.
         # So sum them over the batch first, and treat the sums as one short sequence.
         wide = accumulator_dtype(grad.dtype)
         sides = (-window.before, window.after)
-        edges = torch.cat([backward_weight(grad.to(wide), offsets, side, 1) for side in sides])
+        edges = [BackwardWeight(grad.to(wide), offsets, side, 1).apply() for side in sides]
         short = even_offsets(1, window.padding_rows, grad.device)
-        blocks = convolve(edges, None, weight.to(wide).T, None, short, 0, 1)
-        result[1] = backward_weight(blocks, short, *window).to(grad.dtype)
-    return result
+        blocks = SequenceConv(torch.cat(edges), None, weight.to(wide).T, None, short, 0, 1).apply()
+        found["padding"] = BackwardWeight(blocks, short, *window).apply().to(grad.dtype)
+    return found
 
 
-class SequenceConv(Function):
-    schema = (
-        f"sequence_conv(Tensor x, Tensor? padding, Tensor weight, Tensor? bias, {WINDOW}) -> Tensor"
-    )
-    linear_in = ((0, 1), (2, 3))
-    constants: ClassVar = {3: None}
-    compute = staticmethod(conv_routes.convolve)
+@operator("sequence_conv")
+class SequenceConv(Operator):
+    x: Tensor
+    padding: Tensor | None
+    weight: Tensor
+    bias: Tensor | None
+    offsets: Tensor
+    start: int
+    length: int
 
-    @staticmethod
-    def allocate(x: Tensor, padding: Tensor | None, weight: Tensor, *_: Any) -> Tensor:
-        return x.new_empty(x.shape[0], weight.shape[1])
+    linear_in = (("x", "padding"), ("weight", "bias"))
+    constants: ClassVar = {"bias": None}
 
-    @staticmethod
-    def gradients(saved: Saved, grad: Tensor) -> Sequence[Tensor | None]:
-        x, padding, weight, _, offsets, *window = saved.args
-        return (
-            *_input_gradients(saved.needs, grad, weight, offsets, Window(*window)),
-            weight_gradient(x, padding, grad, offsets, *window) if saved.needs[2] else None,
-            column_sums(grad) if saved.needs[3] else None,
-        )
+    def run(self) -> Tensor:
+        window = self.offsets, self.start, self.length
+        return conv_routes.convolve(self.x, self.padding, self.weight, self.bias, *window)
 
+    def fake(self) -> Tensor:
+        return self.x.new_empty(self.x.shape[0], self.weight.shape[1])
 
-class WeightGradient(Function):
-    schema = (
-        "sequence_conv_backward_weight(Tensor x, Tensor? padding, Tensor grad_out, "
-        f"{WINDOW}) -> Tensor"
-    )
-    linear_in = ((0, 1), (2,))
-    compute = staticmethod(conv_routes.weight_gradient)
+    def gradients(self, grad: Tensor, saved: Saved) -> Gradients:
+        window = Window(self.start, self.length)
+        found = _input_gradients(saved.needs, grad, self.weight, self.offsets, window)
+        if "weight" in saved.needs:
+            found["weight"] = WeightGradient(
+                self.x, self.padding, grad, self.offsets, *window
+            ).apply()
+        if "bias" in saved.needs:
+            found["bias"] = column_sums(grad)
+        return found
 
-    @staticmethod
-    def allocate(
-        x: Tensor, padding: Tensor | None, grad: Tensor, offsets: Tensor, start: int, length: int
-    ) -> Tensor:
-        return x.new_empty(length * x.shape[1], grad.shape[1])
+    def fold(self, samples: Samples) -> Tensor | None:
+        return fold_into_sequences(self, samples, "x")
 
-    @staticmethod
-    def gradients(saved: Saved, grad: Tensor) -> Sequence[Tensor | None]:
-        x, padding, grad_out, offsets, *window = saved.args
-        return (
-            *_input_gradients(saved.needs, grad_out, grad, offsets, Window(*window)),
-            convolve(x, padding, grad, None, offsets, *window) if saved.needs[2] else None,
-        )
+    def flops(self) -> int:
+        return 2 * self.x.shape[0] * self.weight.numel()
 
 
-convolve = Operator(SequenceConv)
-weight_gradient = Operator(WeightGradient)
-convolve.counts_flops(lambda x, padding, weight, *_: 2 * x[0] * weight[0] * weight[1])
-weight_gradient.counts_flops(
-    lambda x, padding, grad, *window: 2 * x[0] * window[2] * x[1] * grad[1]
-)
+@operator("sequence_conv_backward_weight")
+class WeightGradient(Operator):
+    x: Tensor
+    padding: Tensor | None
+    grad_out: Tensor
+    offsets: Tensor
+    start: int
+    length: int
+
+    linear_in = (("x", "padding"), ("grad_out",))
+
+    def run(self) -> Tensor:
+        window = self.offsets, self.start, self.length
+        return conv_routes.weight_gradient(self.x, self.padding, self.grad_out, *window)
+
+    def fake(self) -> Tensor:
+        return self.x.new_empty(self.length * self.x.shape[1], self.grad_out.shape[1])
+
+    def gradients(self, grad: Tensor, saved: Saved) -> Gradients:
+        window = Window(self.start, self.length)
+        found = _input_gradients(saved.needs, self.grad_out, grad, self.offsets, window)
+        if "grad_out" in saved.needs:
+            call = SequenceConv(self.x, self.padding, grad, None, self.offsets, *window)
+            found["grad_out"] = call.apply()
+        return found
+
+    def flops(self) -> int:
+        return 2 * self.x.numel() * self.length * self.grad_out.shape[1]
 
 
 def sequence_conv(
@@ -132,4 +146,4 @@ def sequence_conv(
         check_like("bias", bias, rows, weight.shape[1:])
     window = make_window(context_start, length)
     window.check_padding(padding, rows)
-    return batch.restore(convolve(rows, padding, weight, bias, batch.offsets, *window))
+    return batch.restore(SequenceConv(rows, padding, weight, bias, batch.offsets, *window).apply())

@@ -6,70 +6,51 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from paddle_ops._core.autocast import cast_all
 from paddle_ops._core.checks import HALVES, accumulator_dtype
-from paddle_ops._core.library import declare_kernel
-from paddle_ops._core.strides import as_one_row, optional_rows, row_major
-from paddle_ops.sequence.context_projection import project_out
-from paddle_ops.sequence.window import WINDOW
+from paddle_ops._core.library import entry
+from paddle_ops.sequence.context_projection import project_into
 
 TILE_ELEMENTS = 1 << 24  # Large enough to fill a GPU; in half precision it still fits an H100's L2.
 
-_conv_out = declare_kernel(
-    "sequence_conv_out",
-    f"Tensor(a!) out, Tensor x, Tensor? padding, Tensor weight, Tensor? bias, {WINDOW}",
-)
-_backward_weight_out = declare_kernel(
-    "sequence_conv_backward_weight_out",
-    f"Tensor(a!) out, Tensor x, Tensor? padding, Tensor grad_out, {WINDOW}",
-)
+_conv, _backward_weight = entry("sequence_conv"), entry("sequence_conv_backward_weight")
 
 
 def uses_tiles(x: Tensor) -> bool:
     return not x.is_cpu
 
 
-def _direct(
-    kernel: Any, out: Tensor, operands: list[Tensor | None], window: tuple[Any, ...]
-) -> None:
+def _direct(kernel: Any, x: Tensor, others: list[Tensor | None], window: tuple[Any, ...]) -> Tensor:
     """Half precision goes through float32 copies, so that it rounds once."""
-    if out.dtype not in HALVES:
-        kernel(out, *map(optional_rows, operands), *window)
-        return
-    wide = torch.empty_like(out, dtype=torch.float32)
-    _direct(kernel, wide, [None if x is None else x.float() for x in operands], window)
-    out.copy_(wide)
+    return kernel(*cast_all(accumulator_dtype(x.dtype), x, *others), *window).to(x.dtype)
 
 
 def _tiles(
     x: Tensor, padding: Tensor | None, window: tuple[Any, ...]
 ) -> Iterator[tuple[slice, Tensor]]:
     """The context projection of x, a range of rows at a time, always in the same buffer."""
-    x, padding = row_major(x), optional_rows(padding)
+    x = x if x.stride(1) == 1 else x.contiguous()  # Once, not for every tile.
     total, width = x.shape[0], window[2] * x.shape[1]
     step = max(1, TILE_ELEMENTS // max(width, 1))
     buffer = x.new_empty(min(step, total), width)
     for first in range(0, total, step):
         tile = buffer[: total - first]
-        project_out(tile, x, padding, *window, first, False)
+        project_into(tile, False, x, padding, *window, first)
         yield slice(first, first + step), tile
 
 
 def convolve(
-    out: Tensor,
-    x: Tensor,
-    padding: Tensor | None,
-    weight: Tensor,
-    bias: Tensor | None,
-    *window: Any,
-) -> None:
+    x: Tensor, padding: Tensor | None, weight: Tensor, bias: Tensor | None, *window: Any
+) -> Tensor:
     if not uses_tiles(x):
-        _direct(_conv_out, out, [x, padding, weight, as_one_row(bias)], window)
-        return
+        return _direct(_conv, x, [padding, weight, bias], window)
+    out = x.new_empty(x.shape[0], weight.shape[1])
     for rows, tile in _tiles(x, padding, window):
         if bias is None:
             torch.mm(tile, weight, out=out[rows])
         else:
             torch.addmm(bias, tile, weight, out=out[rows])
+    return out
 
 
 def _has_widening_gemm(x: Tensor) -> bool:
@@ -78,13 +59,10 @@ def _has_widening_gemm(x: Tensor) -> bool:
     return x.dtype == torch.float16 or torch.cuda.get_device_capability(x.device) >= (8, 0)
 
 
-def weight_gradient(
-    out: Tensor, x: Tensor, padding: Tensor | None, grad: Tensor, *window: Any
-) -> None:
+def weight_gradient(x: Tensor, padding: Tensor | None, grad: Tensor, *window: Any) -> Tensor:
     if not uses_tiles(x):
-        _direct(_backward_weight_out, out, [x, padding, grad], window)
-        return
-    total = torch.zeros_like(out, dtype=accumulator_dtype(out.dtype))
+        return _direct(_backward_weight, x, [padding, grad], window)
+    total = x.new_zeros(window[2] * x.shape[1], grad.shape[1], dtype=accumulator_dtype(x.dtype))
     for rows, tile in _tiles(x, padding, window):
         if _has_widening_gemm(tile):
             total += torch.mm(
@@ -92,4 +70,4 @@ def weight_gradient(
             )
         else:
             total.addmm_(tile.T.to(total.dtype), grad[rows].to(total.dtype))
-    out.copy_(total)
+    return total.to(x.dtype)

@@ -6,28 +6,30 @@ import torch
 from torch import Tensor
 
 from paddle_ops._core.checks import check_integers
-from paddle_ops._core.function import Function
-from paddle_ops._core.operator import Operator
+from paddle_ops._core.operator import Operator, SymInt, operator
+from paddle_ops._core.torch_private import assert_async
 
 NO_LIMIT = -1
 
 
-class OffsetsOf(Function):
-    schema = "lengths_to_offsets(Tensor lengths, SymInt limit, bool waits) -> Tensor"
+@operator("lengths_to_offsets", is_graph_safe=False)
+class OffsetsOf(Operator):
+    lengths: Tensor
+    limit: SymInt = NO_LIMIT
+    waits: bool = False
 
-    @staticmethod
-    def allocate(lengths: Tensor, *_: object) -> Tensor:
-        return lengths.new_empty((lengths.shape[0] + 1,), dtype=torch.int64)
+    def fake(self) -> Tensor:
+        return self.lengths.new_empty((self.lengths.shape[0] + 1,), dtype=torch.int64)
 
-    @staticmethod
-    def compute(out: Tensor, lengths: Tensor, limit: int, waits: bool) -> None:
+    def run(self) -> Tensor:
+        out, lengths, limit, waits = self.fake(), self.lengths, self.limit, self.waits
         bad = lengths < 0
         expected = "a length that is not negative"
         if limit != NO_LIMIT:
             bad |= lengths > limit
             expected += f" and at most the padded length, {limit}"
         if not (waits or lengths.is_cpu):
-            torch._assert_async(~bad.any(), f"paddle_ops: expected {expected}")
+            assert_async(~bad.any(), f"paddle_ops: expected {expected}")
         elif bad.any():
             position = int(bad.nonzero()[0])
             raise ValueError(
@@ -35,9 +37,7 @@ class OffsetsOf(Function):
             )
         out[:1].zero_()
         torch.cumsum(lengths, 0, out=out[1:])
-
-
-offsets_of = Operator(OffsetsOf)
+        return out
 
 
 def lengths_to_offsets(lengths: Tensor) -> Tensor:
@@ -47,7 +47,7 @@ def lengths_to_offsets(lengths: Tensor) -> Tensor:
     tensor([0, 2, 2, 5])
     """
     check_integers("lengths", lengths)
-    return offsets_of(lengths, NO_LIMIT, False)
+    return OffsetsOf(lengths).apply()
 
 
 def read_size(name: str, size: Tensor) -> int:

@@ -5,8 +5,8 @@ from torch import Tensor
 from paddle_ops._core.checks import as_float, as_int, check_floats, check_shape, choose
 from paddle_ops.segments.checked import check_offsets_form, checked_offsets, offsets_for_kernels
 from paddle_ops.segments.layout import POOLINGS, Pooling, Segments
-from paddle_ops.segments.reduce import segment_broadcast, segment_extreme, segment_reduce
-from paddle_ops.segments.softmax import segment_softmax
+from paddle_ops.segments.reduce import SegmentExtreme, SegmentReduce, segment_broadcast
+from paddle_ops.segments.softmax import SegmentSoftmax
 from paddle_ops.sequence.batch import pack
 from paddle_ops.sequence.lengths import read_size
 
@@ -31,8 +31,9 @@ def sequence_pool(
     batch = pack(x, offsets, scalars=True)
     pooling, fill = choose("reduce", reduce, POOLINGS), as_float("pad_value", pad_value)
     if pooling in (Pooling.MAX, Pooling.MIN):
-        return segment_extreme(batch.rows, batch.offsets, pooling == Pooling.MIN, fill)[0]
-    return segment_reduce(batch.rows, None, pooling, fill, *Segments(batch.offsets))
+        return SegmentExtreme(batch.rows, batch.offsets, pooling == Pooling.MIN, fill).apply()[0]
+    segments = Segments(batch.offsets)
+    return SegmentReduce(batch.rows, pooling=pooling, fill=fill, segments=segments).apply()
 
 
 def sequence_expand(x: Tensor, offsets: Tensor, *, total: int | None = None) -> Tensor:
@@ -58,7 +59,7 @@ def sequence_expand(x: Tensor, offsets: Tensor, *, total: int | None = None) -> 
     check_shape("x", x, (offsets.shape[0] - 1, *x.shape[1:]))
     if total is None:
         total = read_size("total", offsets[-1])
-        offsets = checked_offsets(offsets, total, "offsets", True)
+        offsets = checked_offsets(offsets, total, "offsets")
     total = as_int("total", total, 0)
     return segment_broadcast(x, total, Segments(offsets_for_kernels(offsets, total, x.device)))
 
@@ -76,4 +77,4 @@ def sequence_softmax(x: Tensor, offsets: Tensor | None = None) -> Tensor:
     tensor([0.5000, 0.5000, 1.0000])
     """
     batch = pack(x, offsets, scalars=True)
-    return batch.restore(segment_softmax(batch.rows, *Segments(batch.offsets)))
+    return batch.restore(SegmentSoftmax(batch.rows, Segments(batch.offsets)).apply())

@@ -1,12 +1,12 @@
 """Sinusoidal position encoding that restarts in each sequence."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
+from paddle_ops._core.batching import fold_into_sequences
 from paddle_ops._core.checks import (
     accumulator_dtype,
     as_float,
@@ -15,19 +15,13 @@ from paddle_ops._core.checks import (
     check_integers,
     check_shape,
 )
-from paddle_ops._core.function import Function, Saved
-from paddle_ops._core.library import declare_kernel
-from paddle_ops._core.operator import Operator
+from paddle_ops._core.library import entry
+from paddle_ops._core.operator import Gradients, Operator, Samples, Saved, SymInt, operator
 from paddle_ops._core.reuse import Store
-from paddle_ops._core.strides import optional_array, row_major
-from paddle_ops.segments.checked import checked_indices
+from paddle_ops.segments.checked import checked_indices, upload
 from paddle_ops.sequence.batch import Batch, pack
 
-_encode_out = declare_kernel(
-    "position_encoding_out",
-    "Tensor(a!) out, Tensor x, Tensor offsets, Tensor? table, Tensor? starts, int start, "
-    "float alpha, float beta",
-)
+_encode = entry("position_encoding")
 _DIGITS, _LEVELS = 256, 4
 _tables: Store[Tensor] = Store(capacity=16)
 
@@ -52,45 +46,38 @@ def _build_table(like: Tensor, base: float, interleaved: bool) -> Tensor:
     return torch.cat([first, rows((sin, sin), (cos, cos))[_DIGITS:]]).flatten(0, 1)
 
 
-class PositionEncoding(Function):
-    schema = (
-        "position_encoding(Tensor x, Tensor offsets, Tensor? starts, SymInt start, float alpha, "
-        "float beta, float base, bool interleaved) -> Tensor"
-    )
-    linear_in = ((0,),)
-    constants: ClassVar = {5: 0.0}
+@operator("position_encoding")
+class PositionEncoding(Operator):
+    x: Tensor
+    offsets: Tensor
+    starts: Tensor | None
+    start: SymInt
+    alpha: float
+    beta: float
+    base: float
+    interleaved: bool
 
-    @staticmethod
-    def allocate(x: Tensor, *_: Any) -> Tensor:
-        return x.new_empty(*x.shape)
+    linear_in = (("x",),)
+    constants: ClassVar = {"beta": 0.0}
 
-    @staticmethod
-    def compute(
-        out: Tensor,
-        x: Tensor,
-        offsets: Tensor,
-        starts: Tensor | None,
-        start: int,
-        alpha: float,
-        beta: float,
-        base: float,
-        interleaved: bool,
-    ) -> None:
-        table = None
-        if beta != 0:
-            key = x.shape[1], accumulator_dtype(x.dtype), x.device, base, interleaved
-            table = _tables.get(key, x, lambda: _build_table(x, base, interleaved))
-        _encode_out(out, row_major(x), offsets, table, optional_array(starts), start, alpha, beta)
+    def run(self) -> Tensor:
+        x, table = self.x, None
+        if self.beta != 0:
+            key = x.shape[1], x.dtype is torch.float64, x.device, self.base, self.interleaved
+            table = _tables.get(key, x, lambda: _build_table(x, self.base, self.interleaved))
+        return _encode(x, self.offsets, table, self.starts, self.start, self.alpha, self.beta)
 
-    @staticmethod
-    def gradients(saved: Saved, grad: Tensor) -> Sequence[Tensor]:
-        _, offsets, _, _, alpha, _, base, interleaved = saved.args
-        if alpha == 1:
-            return (grad,)
-        return (encode(grad, offsets, None, 0, alpha, 0.0, base, interleaved),)
+    def fake(self) -> Tensor:
+        return self.x.new_empty(self.x.shape)
 
+    def gradients(self, grad: Tensor, saved: Saved) -> Gradients:
+        if self.alpha == 1:
+            return {"x": grad}
+        return {"x": self.but(x=grad, starts=None, start=0, beta=0.0).apply()}
 
-encode = Operator(PositionEncoding)
+    def fold(self, samples: Samples) -> Tensor | None:
+        starts = None if self.starts is None else self.starts.flatten().repeat(samples.size)
+        return fold_into_sequences(self, samples, "x", starts=starts)
 
 
 def check_scales(alpha: float, beta: float, base: float) -> tuple[float, float, float]:
@@ -109,8 +96,7 @@ def _per_sequence(start: Tensor, batch: Batch) -> Tensor:
     start = start.expand(count) if start.dim() == 0 else start
     check_shape("start", start, (count,))
     if start.is_cpu and not batch.rows.is_cpu:
-        start = checked_indices(start, 2**31, "start", True, True)
-        return start.to(batch.rows.device, non_blocking=True)
+        return upload("start", checked_indices(start, 2**31, "start", wide=True), batch.rows.device)
     check_device("start", start, batch.rows.device)
     return start.to(torch.int64, copy=True)  # Autograd saves it, and a decoder will advance it.
 
@@ -146,9 +132,7 @@ def add_position_encoding(
     if batch.rows.shape[1] % 2:
         raise ValueError(f"x has width {batch.rows.shape[1]}, expected an even width")
     scales = check_scales(alpha, beta, base)
-    first = (
-        (_per_sequence(start, batch), 0)
-        if isinstance(start, Tensor)
-        else (None, as_int("start", start, 0))
-    )
-    return batch.restore(encode(batch.rows, batch.offsets, *first, *scales, interleaved))
+    starts = _per_sequence(start, batch) if isinstance(start, Tensor) else None
+    first = as_int("start", start, 0) if starts is None else 0
+    call = PositionEncoding(batch.rows, batch.offsets, starts, first, *scales, interleaved)
+    return batch.restore(call.apply())

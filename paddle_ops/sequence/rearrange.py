@@ -1,12 +1,12 @@
 """Operators that only move rows: reverse, pad and unpad."""
 
-from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from paddle_ops._core.autocast import to_match
+from paddle_ops._core.batching import fold_into_columns
 from paddle_ops._core.checks import (
     as_float,
     as_int,
@@ -15,77 +15,78 @@ from paddle_ops._core.checks import (
     check_like,
     check_shape,
 )
-from paddle_ops._core.function import Function, Saved
-from paddle_ops._core.library import declare_kernel
-from paddle_ops._core.operator import Operator
-from paddle_ops._core.strides import row_major
+from paddle_ops._core.library import entry
+from paddle_ops._core.operator import Gradients, Operator, Samples, Saved, SymInt, operator
 from paddle_ops.segments.checked import checked_offsets, offsets_for_kernels
 from paddle_ops.sequence.batch import pack
-from paddle_ops.sequence.lengths import offsets_of, read_size
+from paddle_ops.sequence.lengths import OffsetsOf, read_size
 
-_ROWS = "Tensor(a!) out, Tensor x, Tensor offsets"
-_reverse_out = declare_kernel("sequence_reverse_out", _ROWS)
-_pad_out = declare_kernel("sequence_pad_out", f"{_ROWS}, int length, float fill")
-_unpad_out = declare_kernel("sequence_unpad_out", f"{_ROWS}, int length")
+_reverse, _pad, _unpad = entry("sequence_reverse"), entry("sequence_pad"), entry("sequence_unpad")
 
 
-class Reverse(Function):
-    schema = "sequence_reverse(Tensor x, Tensor offsets) -> Tensor"
-    linear_in = ((0,),)
+@operator("sequence_reverse")
+class Reverse(Operator):
+    x: Tensor
+    offsets: Tensor
 
-    @staticmethod
-    def allocate(x: Tensor, offsets: Tensor) -> Tensor:
-        return x.new_empty(*x.shape)
+    linear_in = (("x",),)
 
-    @staticmethod
-    def compute(out: Tensor, x: Tensor, offsets: Tensor) -> None:
-        _reverse_out(out, row_major(x), offsets)
+    def run(self) -> Tensor:
+        return _reverse(self.x, self.offsets)
 
-    @staticmethod
-    def gradients(saved: Saved, grad: Tensor) -> Sequence[Tensor]:
-        return (reverse(grad, saved.args[1]),)
+    def fake(self) -> Tensor:
+        return self.x.new_empty(self.x.shape)
 
+    def gradients(self, grad: Tensor, saved: Saved) -> Gradients:
+        return {"x": Reverse(grad, self.offsets).apply()}
 
-class Pad(Function):
-    schema = "sequence_pad(Tensor x, Tensor offsets, SymInt length, float fill) -> Tensor"
-    linear_in = ((0,),)
-    constants: ClassVar = {3: 0.0}
-
-    @staticmethod
-    def allocate(x: Tensor, offsets: Tensor, length: int, fill: float) -> Tensor:
-        return x.new_empty(offsets.shape[0] - 1, length, *x.shape[1:])
-
-    @staticmethod
-    def compute(out: Tensor, x: Tensor, offsets: Tensor, length: int, fill: float) -> None:
-        _pad_out(out.flatten(0, 1), row_major(x), offsets, length, fill)
-
-    @staticmethod
-    def gradients(saved: Saved, grad: Tensor) -> Sequence[Tensor]:
-        _, offsets, length, _ = saved.args
-        return (unpad(grad, offsets, length, saved.rows),)
+    def fold(self, samples: Samples) -> Tensor | None:
+        return fold_into_columns(self, samples, {"x": 1}, 1)
 
 
-class Unpad(Function):
-    schema = "sequence_unpad(Tensor padded, Tensor offsets, SymInt length, SymInt total) -> Tensor"
-    linear_in = ((0,),)
+@operator("sequence_pad")
+class Pad(Operator):
+    x: Tensor
+    offsets: Tensor
+    length: SymInt
+    fill: float = 0.0
 
-    @staticmethod
-    def allocate(padded: Tensor, offsets: Tensor, length: int, total: int) -> Tensor:
-        return padded.new_empty(total, *padded.shape[2:])
+    linear_in = (("x",),)
+    constants: ClassVar = {"fill": 0.0}
 
-    @staticmethod
-    def compute(out: Tensor, padded: Tensor, offsets: Tensor, length: int, total: int) -> None:
-        _unpad_out(out, row_major(padded.flatten(0, 1)), offsets, length)
+    def run(self) -> Tensor:
+        return _pad(self.x, self.offsets, self.length, self.fill)
 
-    @staticmethod
-    def gradients(saved: Saved, grad: Tensor) -> Sequence[Tensor]:
-        _, offsets, length, _ = saved.args
-        return (pad(grad, offsets, length, 0.0),)
+    def fake(self) -> Tensor:
+        return self.x.new_empty(self.offsets.shape[0] - 1, self.length, *self.x.shape[1:])
+
+    def gradients(self, grad: Tensor, saved: Saved) -> Gradients:
+        return {"x": Unpad(grad, self.offsets, self.length, saved.rows).apply()}
+
+    def fold(self, samples: Samples) -> Tensor | None:
+        return fold_into_columns(self, samples, {"x": 1}, 2)
 
 
-reverse = Operator(Reverse)
-pad = Operator(Pad)
-unpad = Operator(Unpad)
+@operator("sequence_unpad")
+class Unpad(Operator):
+    padded: Tensor
+    offsets: Tensor
+    length: SymInt
+    total: SymInt
+
+    linear_in = (("padded",),)
+
+    def run(self) -> Tensor:
+        return _unpad(self.padded.flatten(0, 1), self.offsets, self.length, self.total)
+
+    def fake(self) -> Tensor:
+        return self.padded.new_empty(self.total, *self.padded.shape[2:])
+
+    def gradients(self, grad: Tensor, saved: Saved) -> Gradients:
+        return {"padded": Pad(grad, self.offsets, self.length).apply()}
+
+    def fold(self, samples: Samples) -> Tensor | None:
+        return fold_into_columns(self, samples, {"padded": 2}, 1)
 
 
 def sequence_reverse(x: Tensor, offsets: Tensor | None = None) -> Tensor:
@@ -95,7 +96,7 @@ def sequence_reverse(x: Tensor, offsets: Tensor | None = None) -> Tensor:
     tensor([2., 1., 3.])
     """
     batch = pack(x, offsets, scalars=True)
-    return batch.restore(reverse(batch.rows, batch.offsets))
+    return batch.restore(Reverse(batch.rows, batch.offsets).apply())
 
 
 def sequence_pad(
@@ -129,17 +130,17 @@ def sequence_pad(
     else:
         # Checked first, since bad offsets could ask for any amount of memory.
         given = batch.offsets if offsets is None else offsets
-        valid = checked_offsets(given, rows.shape[0], "offsets", True)
+        valid = checked_offsets(given, rows.shape[0], "offsets")
         length = read_size("length", valid.diff(prepend=valid[:1]).max())
     if not isinstance(pad_value, Tensor):
-        return pad(rows, batch.offsets, length, as_float("pad_value", pad_value)), lengths
+        return Pad(rows, batch.offsets, length, as_float("pad_value", pad_value)).apply(), lengths
     pad_value = to_match(pad_value, rows)
     check_like(
         "pad_value", pad_value, rows, None if pad_value.shape in ((), (1,)) else rows.shape[1:]
     )
     is_inside: Any = torch.arange(length, device=rows.device) < lengths[:, None]
     is_inside = is_inside if rows.dim() == 1 else is_inside[..., None]
-    return pad(rows, batch.offsets, length, 0.0).where(is_inside, pad_value), lengths
+    return Pad(rows, batch.offsets, length).apply().where(is_inside, pad_value), lengths
 
 
 def sequence_unpad(
@@ -161,7 +162,7 @@ def sequence_unpad(
     check_floats("padded", padded, (2, 3))
     check_integers("lengths", lengths)
     check_shape("lengths", lengths, padded.shape[:1])
-    offsets = offsets_of(lengths, padded.shape[1], total is None)
+    offsets = OffsetsOf(lengths, padded.shape[1], waits=total is None).apply()
     total = read_size("total", offsets[-1]) if total is None else as_int("total", total, 0)
     offsets = offsets_for_kernels(offsets, total, padded.device)
-    return unpad(padded, offsets, padded.shape[1], total), offsets
+    return Unpad(padded, offsets, padded.shape[1], total).apply(), offsets

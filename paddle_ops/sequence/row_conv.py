@@ -1,90 +1,86 @@
 """Depthwise convolution along each sequence."""
 
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from torch import Tensor
 
 from paddle_ops._core.autocast import to_low_precision
+from paddle_ops._core.batching import fold_into_sequences
 from paddle_ops._core.checks import check_floats, check_like
-from paddle_ops._core.function import Function, Saved
-from paddle_ops._core.library import declare_kernel
-from paddle_ops._core.operator import Operator
-from paddle_ops._core.strides import as_one_row, row_major
+from paddle_ops._core.library import entry
+from paddle_ops._core.operator import Gradients, Operator, Samples, Saved, operator
 from paddle_ops.segments.reduce import column_sums
 from paddle_ops.sequence.batch import pack
-from paddle_ops.sequence.window import WINDOW, Window, make_window
+from paddle_ops.sequence.window import Window, make_window
 
-_conv_out = declare_kernel(
-    "row_conv_out",
-    "Tensor(a!) out, Tensor x, Tensor weight, Tensor? bias, Tensor offsets, int start",
-)
-_backward_weight_out = declare_kernel(
-    "row_conv_backward_weight_out",
-    "Tensor(a!) out, Tensor x, Tensor grad_out, Tensor offsets, int start",
-)
+_conv, _backward_weight = entry("row_conv"), entry("row_conv_backward_weight")
 
 
 def _input_gradient(grad: Tensor, weight: Tensor, offsets: Tensor, window: Window) -> Tensor:
-    return convolve(grad, weight.flip(0), None, offsets, *window.mirrored())
+    return RowConv(grad, weight.flip(0), None, offsets, *window.mirrored()).apply()
 
 
-class RowConv(Function):
-    schema = f"row_conv(Tensor x, Tensor weight, Tensor? bias, {WINDOW}) -> Tensor"
-    linear_in = ((0,), (1, 2))
-    constants: ClassVar = {2: None}
+@operator("row_conv")
+class RowConv(Operator):
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    offsets: Tensor
+    start: int
+    length: int
 
-    @staticmethod
-    def allocate(x: Tensor, *_: Any) -> Tensor:
-        return x.new_empty(*x.shape)
+    linear_in = (("x",), ("weight", "bias"))
+    constants: ClassVar = {"bias": None}
 
-    @staticmethod
-    def compute(
-        out: Tensor,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        offsets: Tensor,
-        start: int,
-        _: int,
-    ) -> None:
-        _conv_out(out, row_major(x), row_major(weight), as_one_row(bias), offsets, start)
+    def run(self) -> Tensor:
+        return _conv(self.x, self.weight, self.bias, self.offsets, self.start)
 
-    @staticmethod
-    def gradients(saved: Saved, grad: Tensor) -> Sequence[Tensor | None]:
-        x, weight, _, offsets, *window = saved.args
-        return (
-            _input_gradient(grad, weight, offsets, Window(*window)) if saved.needs[0] else None,
-            weight_gradient(x, grad, offsets, *window) if saved.needs[1] else None,
-            column_sums(grad) if saved.needs[2] else None,
-        )
+    def fake(self) -> Tensor:
+        return self.x.new_empty(self.x.shape)
 
+    def gradients(self, grad: Tensor, saved: Saved) -> Gradients:
+        window, found = Window(self.start, self.length), {}
+        if "x" in saved.needs:
+            found["x"] = _input_gradient(grad, self.weight, self.offsets, window)
+        if "weight" in saved.needs:
+            found["weight"] = WeightGradient(self.x, grad, self.offsets, *window).apply()
+        if "bias" in saved.needs:
+            found["bias"] = column_sums(grad)
+        return found
 
-class WeightGradient(Function):
-    schema = f"row_conv_backward_weight(Tensor x, Tensor grad_out, {WINDOW}) -> Tensor"
-    linear_in = ((0,), (1,))
+    def fold(self, samples: Samples) -> Tensor | None:
+        return fold_into_sequences(self, samples, "x")
 
-    @staticmethod
-    def allocate(x: Tensor, grad: Tensor, offsets: Tensor, start: int, length: int) -> Tensor:
-        return x.new_empty(length, x.shape[1])
-
-    @staticmethod
-    def compute(out: Tensor, x: Tensor, grad: Tensor, offsets: Tensor, start: int, _: int) -> None:
-        _backward_weight_out(out, row_major(x), row_major(grad), offsets, start)
-
-    @staticmethod
-    def gradients(saved: Saved, grad: Tensor) -> Sequence[Tensor | None]:
-        x, grad_out, offsets, *window = saved.args
-        return (
-            _input_gradient(grad_out, grad, offsets, Window(*window)) if saved.needs[0] else None,
-            convolve(x, grad, None, offsets, *window) if saved.needs[1] else None,
-        )
+    def flops(self) -> int:
+        return 2 * self.x.numel() * self.length
 
 
-convolve = Operator(RowConv)
-weight_gradient = Operator(WeightGradient)
-for _operator in (convolve, weight_gradient):
-    _operator.counts_flops(lambda x, *rest: 2 * x[0] * x[1] * rest[-1])
+@operator("row_conv_backward_weight")
+class WeightGradient(Operator):
+    x: Tensor
+    grad_out: Tensor
+    offsets: Tensor
+    start: int
+    length: int
+
+    linear_in = (("x",), ("grad_out",))
+
+    def run(self) -> Tensor:
+        return _backward_weight(self.x, self.grad_out, self.offsets, self.start, self.length)
+
+    def fake(self) -> Tensor:
+        return self.x.new_empty(self.length, self.x.shape[1])
+
+    def gradients(self, grad: Tensor, saved: Saved) -> Gradients:
+        window, found = Window(self.start, self.length), {}
+        if "x" in saved.needs:
+            found["x"] = _input_gradient(self.grad_out, grad, self.offsets, window)
+        if "grad_out" in saved.needs:
+            found["grad_out"] = RowConv(self.x, grad, None, self.offsets, *window).apply()
+        return found
+
+    def flops(self) -> int:
+        return 2 * self.x.numel() * self.length
 
 
 def row_conv(
@@ -119,4 +115,4 @@ def row_conv(
     if bias is not None:
         check_like("bias", bias, rows, rows.shape[1:])
     window = make_window(context_start, int(weight.shape[0]))
-    return batch.restore(convolve(rows, weight, bias, batch.offsets, *window))
+    return batch.restore(RowConv(rows, weight, bias, batch.offsets, *window).apply())

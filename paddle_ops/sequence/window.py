@@ -38,6 +38,3 @@ def make_window(start: int | None, length: int) -> Window:
     if length > MAX_SIZE:
         raise ValueError(f"context_length is {length}, but the limit is {MAX_SIZE}")
     return Window(-(length // 2) if start is None else as_int("context_start", start), length)
-
-
-WINDOW = "Tensor offsets, int start, int length"

@@ -1,1 +1,15 @@
 """Sparse matrices and their products."""
+
+from paddle_ops.sparse.bag import embedding_bag
+from paddle_ops.sparse.matmul import matmul
+from paddle_ops.sparse.matrix import SparseMatrix
+from paddle_ops.sparse.sampled import sampled_add, sampled_matmul, sparse_softmax
+
+__all__ = [
+    "SparseMatrix",
+    "embedding_bag",
+    "matmul",
+    "sampled_add",
+    "sampled_matmul",
+    "sparse_softmax",
+]

@@ -1,63 +1,59 @@
 """The operator behind `nn.SparseLinear`."""
 
 import math
-from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from torch import Tensor
 
-from paddle_ops._core.function import Function, Saved
-from paddle_ops._core.library import declare_kernel
-from paddle_ops._core.operator import Operator
-from paddle_ops._core.strides import optional_array, row_major
-from paddle_ops.segments.convert import by_rows
-from paddle_ops.segments.layout import SEGMENTS, Segments, row_count
+from paddle_ops._core.library import entry
+from paddle_ops._core.operator import Gradients, Operator, Samples, Saved, operator
+from paddle_ops.segments.layout import Segments
+from paddle_ops.segments.plans import for_entry
 from paddle_ops.segments.reduce import column_sums
-from paddle_ops.sparse.products import product_gradients
+from paddle_ops.sparse.products import Spmm
 from paddle_ops.sparse.transpose import transposed
 
-_linear_out = declare_kernel(
-    "sparse_linear_out",
-    "Tensor(a!) out, Tensor x, bool by_feature, Tensor offsets, Tensor indices, Tensor? order, "
-    "Tensor values, Tensor? bias",
-)
+_linear = entry("sparse_linear")
 
 
 def _samples(x: Tensor) -> Tensor:
     return x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
-class Linear(Function):
+@operator("sparse_linear")
+class Linear(Operator):
     """`x @ pattern.T + bias` along the last dimension of `x`, rounded once."""
 
-    schema = f"sparse_linear(Tensor values, Tensor x, Tensor? bias, {SEGMENTS}) -> Tensor"
-    linear_in = ((1,), (0, 2))
-    constants: ClassVar = {2: None}
+    values: Tensor
+    x: Tensor
+    bias: Tensor | None
+    pattern: Segments
 
-    @staticmethod
-    def allocate(values: Tensor, x: Tensor, bias: Tensor | None, *pattern: Any) -> Tensor:
-        *batch, _ = x.shape
-        return x.new_empty(*batch, row_count(*pattern))
+    linear_in = (("values", "bias"), ("x",))
+    constants: ClassVar = {"bias": None}
 
-    @staticmethod
-    def compute(out: Tensor, values: Tensor, x: Tensor, bias: Tensor | None, *pattern: Any) -> None:
-        source = (x, False) if x.is_contiguous() else (row_major(_samples(x).t()), True)
-        _linear_out(out, *source, *by_rows(*pattern), values.contiguous(), optional_array(bias))
+    def run(self) -> Tensor:
+        out = _linear(self.values, _samples(self.x), self.bias, *for_entry(self.pattern))
+        return out.resize_(*self.x.shape[:-1], out.shape[1]) if self.x.dim() != 2 else out
 
-    @staticmethod
-    def gradients(saved: Saved, grad: Tensor) -> Sequence[Tensor | None]:
-        values, x, _, *fields = saved.args
-        needs, pattern, rows = saved.needs, Segments(*fields), _samples(grad)
-        by_values = by_x = None
-        if needs[0] or needs[1]:
-            dense: Any = transposed(_samples(x)) if needs[0] else None
-            by_values, by_x = product_gradients(
-                needs, values, dense, transposed(rows), (None, True), False, pattern
-            )
-        if by_x is not None:
-            by_x = transposed(by_x).reshape(*grad.shape[:-1], pattern.shape[1])
-        return by_values, by_x, column_sums(rows) if needs[2] else None
+    def fake(self) -> Tensor:
+        return self.x.new_empty(*self.x.shape[:-1], self.pattern.shape[0])
 
+    def gradients(self, grad: Tensor, saved: Saved) -> Gradients:
+        rows, found = _samples(grad), {}
+        needs = frozenset("dense" if name == "x" else name for name in saved.needs - {"bias"})
+        if needs:
+            dense: Any = transposed(_samples(self.x)) if "values" in needs else None
+            product = Spmm(self.values, dense, pattern=self.pattern)
+            found = product.both_gradients(transposed(rows), needs)
+        if "dense" in needs:
+            found["x"] = transposed(found["dense"]).reshape(*grad.shape[:-1], self.pattern.shape[1])
+        if "bias" in saved.needs:
+            found["bias"] = column_sums(rows)
+        return found
 
-sparse_linear = Operator(Linear)
-sparse_linear.counts_flops(lambda values, x, *_: 2 * values[0] * math.prod(x[:-1]))
+    def fold(self, samples: Samples) -> Tensor | None:
+        return self.apply() if samples.only("x") else None
+
+    def flops(self) -> int:
+        return 2 * self.values.shape[0] * math.prod(self.x.shape[:-1])

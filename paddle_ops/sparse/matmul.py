@@ -12,11 +12,12 @@ from paddle_ops._core.checks import (
     check_like,
     choose,
 )
-from paddle_ops._core.operator import refuse_derivatives
+from paddle_ops._core.modes import (
+    refuse_derivatives,
+)
 from paddle_ops.segments.layout import Pooling, Segments, poolings
-from paddle_ops.sparse import shortcuts
 from paddle_ops.sparse.matrix import SparseMatrix, as_sparse
-from paddle_ops.sparse.products import reduce_products, spmm
+from paddle_ops.sparse.products import Spmm, reduce_products
 from paddle_ops.sparse.transpose import transposed
 
 _REDUCTIONS = poolings("sum", "mean", "max", "min")
@@ -48,8 +49,8 @@ def _check_values(values: Tensor, name: str, dense: Tensor) -> None:
             f"{name} has dtype {dense.dtype}, "
             f"expected {values.dtype} like the sparse matrix's values"
         )
-    has_heads = values.dim() == 2
-    if has_heads != (dense.dim() == 3) or (has_heads and values.shape[1] != dense.shape[1]):
+    has_heads = values.ndim == 2
+    if has_heads != (dense.ndim == 3) or (has_heads and values.shape[1] != dense.shape[1]):
         raise ValueError(
             f"the head counts differ: values has shape {list(values.shape)} and {name} has "
             f"{list(dense.shape)}; expected [nnz] with [rows, N], or [nnz, H] with [rows, H, N]"
@@ -72,7 +73,7 @@ def _left_product(
     if out is None:
         return reduce_products(values, dense, pooling, pattern)
     if pooling <= Pooling.MEAN:
-        spmm.into(out, out.shape, accumulate, values, dense, None, True, pooling, False, *pattern)
+        Spmm(values, dense, pooling=pooling, pattern=pattern).into(out, out.shape, accumulate)
         return out
     if not accumulate:
         return out.copy_(reduce_products(values, dense, pooling, pattern))
@@ -106,13 +107,9 @@ def matmul(
     >>> matmul(m, torch.tensor([[1.0], [10.0]]), reduce="mean")
     tensor([[5.5000]])
     """
-    has_options = trans_a or trans_b or out is not None or accumulate or reduce != "sum"
-    if isinstance(a, SparseMatrix) and not has_options:
-        result = shortcuts.product(a.pattern, a.values, b)
-        if result is not None:
-            return result
     pooling = choose("reduce", reduce, _REDUCTIONS)
-    check_accumulate(out, accumulate)
+    if accumulate:
+        check_accumulate(out, accumulate)
     left, right = as_sparse(a), as_sparse(b)
     matrix = right if left is None else left
     if left is not None and right is not None:
@@ -140,14 +137,15 @@ def matmul(
     check_device(name, dense, pattern.offsets.device)
     if values is not None:
         _check_values(values, name, dense)
-    (rows, inner), dense_inner = pattern.shape, dense.shape[-1 if flip_dense else 0]
+    inner = pattern.offsets.shape[0] - 1 if pattern.transposed else pattern.minor
+    dense_inner = dense.shape[-1 if flip_dense else 0]
     if inner != dense_inner:
         raise inner_size_error(*((dense_inner, inner) if swapped else (inner, dense_inner)))
     dense = transposed(dense) if flip_dense else dense
     if out is None:
         result = _left_product(values, dense, pooling, pattern, None, False)
         return transposed(result) if swapped else result
-    shape = (rows, *dense.shape[1:])
+    shape = (pattern.shape[0], *dense.shape[1:])
     check_like("out", out, dense, shape[::-1] if swapped else shape)
     refuse_derivatives("out=", out, values, dense)
     _left_product(

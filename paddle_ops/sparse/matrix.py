@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+import paddle_ops
 from paddle_ops._core.checks import check_device, check_floats, check_shape
 from paddle_ops._core.containers import (
     check_format,
@@ -16,8 +17,9 @@ from paddle_ops._core.containers import (
 )
 from paddle_ops.rows.selected_rows import SelectedRows
 from paddle_ops.segments.checked import checked_offsets
-from paddle_ops.segments.convert import coordinates
+from paddle_ops.segments.convert import Coordinates
 from paddle_ops.segments.layout import Segments
+from paddle_ops.segments.plans import lend, own
 from paddle_ops.sparse import interop
 from paddle_ops.sparse.pattern import checked_order, compressed_pattern, coordinate_pattern
 
@@ -144,7 +146,7 @@ class SparseMatrix:
         >>> SparseMatrix.csc([0, 1, 2], [1, 0], None, (2, 2)).coordinates()
         (tensor([1, 0]), tensor([0, 1]))
         """
-        rows, columns = coordinates(*self.pattern)
+        rows, columns = Coordinates(self.pattern).apply()
         return rows.long(), columns.long()
 
     def to(self, *args: Any, **kwargs: Any) -> "SparseMatrix":
@@ -158,7 +160,8 @@ class SparseMatrix:
         moved: list[Any] = [
             x.to(probe.device) if isinstance(x, Tensor) else x for x in self.pattern
         ]
-        return SparseMatrix(Segments(*moved), None).with_values(values)
+        pattern = self.pattern if moved[0] is self.pattern.offsets else own(Segments(*moved))
+        return SparseMatrix(pattern, None).with_values(values)
 
     def to_dense(self) -> Tensor:
         """`[rows, columns]`, or `[rows, columns, H]`. Repeats add up. Differentiable.
@@ -194,14 +197,10 @@ class SparseMatrix:
         return SelectedRows(rows * width + columns, values_or_ones(self), height * width)
 
     def __matmul__(self, other: "Tensor | SparseMatrix") -> Tensor:
-        from paddle_ops.sparse.matmul import matmul  # That module needs this class.
-
-        return matmul(self, other)
+        return paddle_ops.matmul(self, other)  # Its module needs this class.
 
     def __rmatmul__(self, other: Tensor) -> Tensor:
-        from paddle_ops.sparse.matmul import matmul
-
-        return matmul(other, self)
+        return paddle_ops.matmul(other, self)
 
     def __repr__(self) -> str:
         values = "None" if self.values is None else f"{self.dtype}{list(self.values.shape)}"
@@ -218,9 +217,10 @@ class SparseMatrix:
         pattern = Segments(*(state[name] for name in Segments._fields))
         # Kernels check ranges on every call, but would not notice entries that are left out.
         if unpickled_tensors_are_filled():
-            checked_offsets(pattern.offsets, pattern.nnz, "indptr", True)
+            checked_offsets(pattern.offsets, pattern.nnz, "indptr")
             if pattern.order is not None:
                 checked_order(pattern.order, pattern.nnz)
+            own(pattern)
         object.__setattr__(self, "pattern", pattern)
         object.__setattr__(self, "values", state["values"])
 
@@ -247,6 +247,7 @@ def require_sparse(name: str, operand: Any) -> SparseMatrix:
 
 
 def _flatten(m: SparseMatrix) -> tuple[list[Any], Any]:
+    lend(m.pattern)
     return [*m.pattern[:3], m.values], list(m.pattern[3:])
 
 

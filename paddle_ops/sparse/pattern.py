@@ -5,10 +5,17 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from paddle_ops._core.checks import MAX_SIZE, as_int, check_device, check_integers, check_shape
+from paddle_ops._core.checks import (
+    MAX_SIZE,
+    as_int,
+    check_device,
+    check_integers,
+    check_shape,
+)
 from paddle_ops.segments.checked import checked_indices, checked_offsets
-from paddle_ops.segments.convert import compress
+from paddle_ops.segments.convert import compressed
 from paddle_ops.segments.layout import Segments
+from paddle_ops.segments.plans import own
 
 
 def _sizes(shape: Sequence[int]) -> tuple[int, int]:
@@ -34,10 +41,9 @@ def compressed_pattern(
     indptr, indices = _index_tensor("indptr", indptr), _index_tensor("indices", indices)
     check_shape("indptr", indptr, (major + 1,))
     check_device("indptr", indptr, indices.device)
-    offsets = checked_offsets(indptr, indices.shape[0], "indptr", True)
-    return Segments(
-        offsets, checked_indices(indices, minor, "indices", True, False), None, minor, by_columns
-    )
+    offsets = checked_offsets(indptr, indices.shape[0], "indptr")
+    indices = checked_indices(indices, minor, "indices")
+    return own(Segments(offsets, indices, None, minor, by_columns))
 
 
 def coordinate_pattern(rows: Tensor, cols: Tensor, shape: Sequence[int]) -> Segments:
@@ -45,16 +51,16 @@ def coordinate_pattern(rows: Tensor, cols: Tensor, shape: Sequence[int]) -> Segm
     rows, cols = _index_tensor("rows", rows), _index_tensor("cols", cols)
     check_shape("cols", cols, rows.shape)
     check_device("cols", cols, rows.device)
-    rows = checked_indices(rows, height, "rows", True, False)
-    cols = checked_indices(cols, width, "cols", True, False)
-    return Segments(*compress(rows, cols, height), width)  # type: ignore[call-arg]
+    rows = checked_indices(rows, height, "rows")
+    cols = checked_indices(cols, width, "cols")
+    return own(compressed(rows, cols, (height, width)))
 
 
 def checked_order(order: Tensor, count: int) -> Tensor:
     """An int32 copy of a stored order, which must name every entry once."""
     check_integers("order", order)
     check_shape("order", order, (count,))
-    order = checked_indices(order, count, "order", True, False)
+    order = checked_indices(order, count, "order")
     if not order.is_meta and not torch.bincount(order, minlength=count).all():
         raise ValueError("order repeats an entry, expected a permutation")
     return order

@@ -6,197 +6,281 @@ a row for each of the pattern's rows if `by_row`, and for each of its columns ot
 
 import math
 from collections.abc import Sequence
+from dataclasses import KW_ONLY
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _functorch
-from torch._subclasses.fake_tensor import is_fake
 
 from paddle_ops._core.autocast import cast_all
-from paddle_ops._core.checks import accumulator_dtype
-from paddle_ops._core.function import Function, Saved
-from paddle_ops._core.operator import Operator, is_plain, needs_derivative
-from paddle_ops.segments.convert import coordinates, row_lengths
-from paddle_ops.segments.group import group_rows
-from paddle_ops.segments.layout import SEGMENTS, Pooling, Segments, row_count
-from paddle_ops.segments.loop import segment_max_out
-from paddle_ops.sparse.kernels import both_gradients, gather, multiply_into, sample_into
+from paddle_ops._core.checks import HALVES
+from paddle_ops._core.library import entry
+from paddle_ops._core.modes import (
+    is_last_derivative,
+)
+from paddle_ops._core.operator import Gradients, Operator, Samples, Saved, operator
+from paddle_ops._core.torch_private import is_batched, is_fake
+from paddle_ops.segments.convert import Coordinates, RowLengths
+from paddle_ops.segments.group import GroupRows
+from paddle_ops.segments.layout import Pooling, Segments
+from paddle_ops.segments.plans import as_stored, for_entry
+
+_spmm, _spmm_into, _spmm_extreme = entry("spmm"), entry("spmm_into"), entry("spmm_extreme")
+_sddmm, _sddmm_into = entry("sddmm"), entry("sddmm_into")
+_spmm_gradients = entry("spmm_gradients")
 
 
-def _is_batched(x: Tensor) -> bool:
-    transforms = [level.key() for level in _functorch.get_interpreter_stack() or ()]
-    return _functorch.TransformType.Vmap in transforms or _functorch.is_legacy_batchedtensor(x)
+def _row_size(dense: Tensor) -> int:
+    return math.prod(dense.shape[1:])
+
+
+def _as_heads(x: Any, has_heads: bool) -> Any:
+    """From `[samples, rows, (H), ...]` to `[rows, samples * H, ...]`."""
+    if x is None:
+        return None
+    return x.movedim(0, 1).flatten(1, 2) if has_heads else x.movedim(0, 1)
+
+
+def _fold_into_heads(call: Any, samples: Samples, names: Sequence[str]) -> Any:
+    """The last of `names` is a dense operand."""
+    if not samples.only(*names, "winners"):
+        return None
+    has_heads = samples.of(call, names[-1]).dim() == 4
+    folded = {name: _as_heads(samples.of(call, name), has_heads) for name in names}
+    if getattr(call, "winners", None) is not None:
+        folded["winners"] = _as_heads(samples.of(call, "winners"), has_heads)
+
+    def unfold(x: Tensor) -> Tensor:
+        return (x.unflatten(1, (samples.size, -1)) if has_heads else x).movedim(1, 0)
+
+    result = call.but(**folded).apply()
+    return tuple(map(unfold, result)) if isinstance(result, tuple) else unfold(result)
+
+
+@operator("spmm")
+class Spmm(Operator):
+    """`pattern @ dense`, or its mean over each row's entries."""
+
+    values: Tensor | None
+    dense: Tensor
+    _: KW_ONLY
+    winners: Tensor | None = None
+    by_row: bool = True
+    pooling: int = Pooling.SUM
+    sparse_grad: bool = False  # For the gradient of `dense`.
+    pattern: Segments
+
+    linear_in = (("values",), ("dense",))
+
+    def _arguments(self) -> tuple[Any, ...]:
+        is_plain_sum = self.pattern.transposed and self.winners is None and not self.pooling
+        pattern = for_entry(self.pattern, False, _row_size(self.dense) if is_plain_sum else 0)
+        return self.values, self.dense, self.winners, self.by_row, self.pooling, *pattern
+
+    def run(self) -> Tensor:
+        return _spmm(*self._arguments())
+
+    def run_into(self, out: Tensor, accumulate: bool) -> None:
+        _spmm_into(out, accumulate, *self._arguments())
+
+    def fake(self) -> Tensor:
+        return self.dense.new_empty(self.pattern.shape[0], *self.dense.shape[1:])
+
+    def gradients(self, grad: Tensor, saved: Saved) -> Gradients:
+        return self.both_gradients(grad, saved.needs)
+
+    def both_gradients(self, grad: Tensor, needs: frozenset[str]) -> Gradients:
+        """One entry gives both, unless they are to be differentiated again or sparse."""
+        if self.pooling == Pooling.MEAN and grad.dtype in HALVES:
+            # Each entry's share could underflow in half precision, and would be rounded twice.
+            values, dense, wide = cast_all(torch.float32, self.values, self.dense, grad)
+            found = self.but(values=values, dense=dense).both_gradients(wide, needs)
+            return {name: found[name].to(grad.dtype) for name in needs}
+        if self.sparse_grad or not is_last_derivative() or _is_vmapped(grad):
+            return self._composed_gradients(grad, needs)
+        by_values, by_dense = SpmmGradients(
+            grad,
+            self.values,
+            self.dense if "values" in needs else None,
+            self.winners,
+            self.by_row,
+            self.pooling,
+            "dense" in needs,
+            self.pattern,
+        ).apply()
+        return {"values": by_values, "dense": by_dense}
+
+    def _composed_gradients(self, grad: Tensor, needs: frozenset[str]) -> Gradients:
+        values, winners, pattern, found = self.values, self.winners, self.pattern, {}
+        if self.pooling == Pooling.MEAN:
+            lengths = RowLengths(pattern).apply().clamp(min=1)
+            grad = grad / lengths.view(-1, *[1] * (grad.dim() - 1))
+        if "values" in needs:
+            found["values"] = Sddmm(
+                grad, self.dense, winners=winners, by_row=self.by_row, pattern=pattern
+            ).apply()
+        if "dense" in needs and self.sparse_grad:
+            found["dense"] = _row_sparse_gradient(values, grad, winners, pattern)
+        elif "dense" in needs:
+            found["dense"] = Spmm(
+                values, grad, winners=winners, by_row=not self.by_row, pattern=pattern.t()
+            ).apply()
+        return found
+
+    def fold(self, samples: Samples) -> Tensor | None:
+        return None if self.sparse_grad else _fold_into_heads(self, samples, ("values", "dense"))
+
+    def flops(self) -> int:
+        return 2 * self.pattern.nnz * _row_size(self.dense)
+
+
+def _is_vmapped(grad: Tensor) -> bool:
+    """Then the composed operators serve, since they fold the batch."""
+    return not torch.compiler.is_dynamo_compiling() and is_batched(grad)
+
+
+# Inductor's CUDA graphs copy a pattern that they are given, and would transpose each copy anew.
+@operator("spmm_gradients", results=2, is_graph_safe=False)
+class SpmmGradients(Operator):
+    """The gradients of `values`, if `dense` is given, and of `dense`. An unwanted one is empty."""
+
+    grad: Tensor
+    values: Tensor | None
+    dense: Tensor | None
+    winners: Tensor | None
+    by_row: bool
+    pooling: int
+    wants_dense: bool
+    pattern: Segments
+
+    def run(self) -> tuple[Tensor, Tensor]:
+        grad, winners, stored = self.grad, self.winners, self.pattern
+        if stored.transposed:
+            pattern = for_entry(stored) if self.pooling else as_stored(stored)
+        else:
+            pattern = for_entry(stored, self.wants_dense, _row_size(grad) if winners is None else 0)
+        options = self.by_row, self.pooling, self.wants_dense
+        return _spmm_gradients(grad, self.values, self.dense, winners, *options, *pattern)
+
+    def fake(self) -> tuple[Tensor, Tensor]:
+        grad, pattern = self.grad, self.pattern
+        per_entry = (0,) if self.dense is None else (pattern.nnz, *grad.shape[1:-1])
+        rows = pattern.shape[1] if self.wants_dense else 0
+        return grad.new_empty(per_entry), grad.new_empty(rows, *grad.shape[1:])
+
+    def flops(self) -> int:
+        passes = self.wants_dense + (self.dense is not None)
+        return passes * 2 * self.pattern.nnz * _row_size(self.grad)
+
+
+@operator("spmm_extreme", results=2)
+class SpmmExtreme(Operator):
+    """The largest or smallest of each row's products, and the entries that they came from."""
+
+    values: Tensor | None
+    dense: Tensor
+    _: KW_ONLY
+    minimum: bool
+    sparse_grad: bool = False
+    pattern: Segments
+
+    linear_in = (("values",), ("dense",))
+    keeps = (1,)
+
+    def run(self) -> tuple[Tensor, Tensor]:
+        return _spmm_extreme(self.values, self.dense, self.minimum, *for_entry(self.pattern))
+
+    def fake(self) -> tuple[Tensor, Tensor]:
+        out = self._as_sum(None).fake()
+        return out, torch.empty_like(out, dtype=torch.int32)
+
+    def _as_sum(self, winners: Tensor | None) -> Spmm:
+        return Spmm(
+            self.values,
+            self.dense,
+            winners=winners,
+            sparse_grad=self.sparse_grad,
+            pattern=self.pattern,
+        )
+
+    def gradients(self, grad: Tensor, saved: Saved) -> Gradients:
+        return self._as_sum(saved.results[0]).both_gradients(grad, saved.needs)
+
+    def tangent(self, tangents: dict[str, Tensor], kept: Sequence[Tensor]) -> Tensor:
+        return self._as_sum(kept[0]).tangent(tangents, ())
+
+    def fold(self, samples: Samples) -> tuple[Tensor, Tensor] | None:
+        return None if self.sparse_grad else _fold_into_heads(self, samples, ("values", "dense"))
+
+    def flops(self) -> int:
+        return self._as_sum(None).flops()
+
+
+@operator("sddmm")
+class Sddmm(Operator):
+    """For each entry, the dot product of its row of `a` with its column's row of `b`."""
+
+    a: Tensor
+    b: Tensor
+    _: KW_ONLY
+    winners: Tensor | None = None
+    by_row: bool = True
+    pattern: Segments
+
+    linear_in = (("a",), ("b",))
+
+    def run(self) -> Tensor:
+        return _sddmm(self.a, self.b, self.winners, self.by_row, *as_stored(self.pattern))
+
+    def run_into(self, out: Tensor, accumulate: bool) -> None:
+        pattern = as_stored(self.pattern)
+        _sddmm_into(out, accumulate, self.a, self.b, self.winners, self.by_row, *pattern)
+
+    def fake(self) -> Tensor:
+        return self.a.new_empty(self.pattern.nnz, *self.a.shape[1:-1])
+
+    def gradients(self, grad: Tensor, saved: Saved) -> Gradients:
+        by_a = Spmm(grad, self.b, winners=self.winners, by_row=self.by_row, pattern=self.pattern)
+        by_b = by_a.but(dense=self.a, by_row=not self.by_row, pattern=self.pattern.t())
+        return {
+            name: call.apply() for name, call in (("a", by_a), ("b", by_b)) if name in saved.needs
+        }
+
+    def fold(self, samples: Samples) -> Tensor | None:
+        return _fold_into_heads(self, samples, ("a", "b"))
+
+    def flops(self) -> int:
+        return 2 * self.pattern.nnz * _row_size(self.b)
 
 
 def _row_sparse_gradient(
     values: Tensor | None, grad: Tensor, winners: Tensor | None, pattern: Segments
 ) -> Tensor:
     """`pattern.T @ grad` as a sparse tensor, with a row per distinct column, never per entry."""
-    if grad.is_meta or is_fake(grad) or _is_batched(grad):
+    if grad.is_meta or is_fake(grad) or is_batched(grad):
         raise NotImplementedError(
             "the size of a sparse gradient depends on the data, so it cannot be batched, traced or "
             "computed on meta tensors; use sparse=False"
         )
-    rows, columns = coordinates(*pattern)
-    if (used := int(pattern.offsets[-1])) < pattern.nnz:  # Padding lies behind the last bag.
-        rows, columns = rows[:used], columns[:used]
-        values = None if values is None else values[:used]
-    if values is None and winners is None:  # Nothing is looked up by position, so sort the rows.
-        distinct, offsets, rows = group_rows(columns, pattern.minor, rows)
-        order = None
-    else:
-        distinct, offsets, order = group_rows(columns, pattern.minor, None)
-        rows = rows.index_select(0, order)
+    rows, columns = Coordinates(pattern).apply()
+    # Where nothing is looked up by position, the sort can carry the rows instead.
+    labels = rows if values is None and winners is None else None
+    distinct, offsets, order = GroupRows(columns, pattern.minor + 1, labels).apply()
+    if int(pattern.offsets[-1]) < pattern.nnz:  # Padding has the column after the last.
+        distinct, offsets = distinct[:-1], offsets[:-1]
+    rows, order = (rows.index_select(0, order), order) if labels is None else (order, None)
     touched = Segments(offsets, rows, order, grad.shape[0])
-    merged = spmm(values, grad, winners, False, Pooling.SUM, False, *touched)
+    merged = Spmm(values, grad, winners=winners, by_row=False, pattern=touched).apply()
     shape = (pattern.minor, *grad.shape[1:])
     return torch.sparse_coo_tensor(
         distinct[None], merged, shape, is_coalesced=True, check_invariants=False
     )
 
 
-def product_gradients(
-    needs: Sequence[bool],
-    values: Tensor | None,
-    dense: Tensor,
-    grad: Tensor,
-    mask: tuple[Tensor | None, bool],
-    sparse_grad: bool,
-    pattern: Segments,
-) -> tuple[Tensor | None, Tensor | None]:
-    winners, by_row = mask
-    if (
-        values is not None
-        and needs[0]
-        and needs[1]
-        and winners is None
-        and not sparse_grad
-        and is_plain(values, dense, grad)
-        and not needs_derivative(values, dense, grad)
-    ):
-        return both_gradients(values, dense, grad, pattern)
-    by_values = sddmm(grad, dense, *mask, *pattern) if needs[0] else None
-    if not needs[1]:
-        return by_values, None
-    if sparse_grad:
-        return by_values, _row_sparse_gradient(values, grad, winners, pattern)
-    return by_values, spmm(values, grad, winners, not by_row, Pooling.SUM, False, *pattern.t())
-
-
-class Spmm(Function):
-    """`pattern @ dense`, or its mean over each row's entries."""
-
-    schema = (
-        "spmm(Tensor? values, Tensor dense, Tensor? winners, bool by_row, int pooling, "
-        f"bool sparse_grad, {SEGMENTS}) -> Tensor"
-    )
-    linear_in = ((0,), (1,))
-
-    @staticmethod
-    def allocate(values: Tensor | None, dense: Tensor, *rest: Any) -> Tensor:
-        _, *sizes = dense.shape
-        return dense.new_empty(row_count(*rest[-5:]), *sizes)
-
-    compute = staticmethod(multiply_into)
-
-    @staticmethod
-    def gradients(saved: Saved, grad: Tensor) -> Sequence[Tensor | None]:
-        values, dense, winners, by_row, pooling, sparse_grad, *fields = saved.args
-        pattern, dtype = Segments(*fields), grad.dtype
-        if pooling != Pooling.MEAN:
-            return product_gradients(
-                saved.needs, values, dense, grad, (winners, by_row), sparse_grad, pattern
-            )
-        # Each entry's share could underflow in half precision, and would be rounded twice.
-        values, dense, grad = cast_all(accumulator_dtype(dtype), values, dense, grad)
-        shares = grad / row_lengths(*pattern).clamp(min=1).view(-1, *[1] * (grad.dim() - 1))
-        wide = product_gradients(
-            saved.needs, values, dense, shares, (winners, by_row), sparse_grad, pattern
-        )
-        return cast_all(dtype, *wide)
-
-
-class SpmmExtreme(Function):
-    """The largest or smallest of each row's products, and the entries that they came from."""
-
-    schema = (
-        "spmm_extreme(Tensor? values, Tensor dense, bool minimum, bool sparse_grad, "
-        f"{SEGMENTS}) -> (Tensor, Tensor)"
-    )
-    linear_in = ((0,), (1,))
-    keeps_output = 1
-
-    @staticmethod
-    def allocate(*args: Any) -> tuple[Tensor, Tensor]:
-        out = Spmm.allocate(*args)
-        return out, torch.empty_like(out, dtype=torch.int32)
-
-    @staticmethod
-    def compute(
-        out: tuple[Tensor, Tensor],
-        values: Tensor | None,
-        dense: Tensor,
-        minimum: bool,
-        _: bool,
-        *pattern: Any,
-    ) -> None:
-        segment_max_out(*out, *gather(values, dense, pattern), minimum, 0.0)
-
-    @staticmethod
-    def gradients(saved: Saved, grad: Tensor) -> Sequence[Tensor | None]:
-        values, dense, _, sparse_grad, *pattern = saved.args
-        return product_gradients(
-            saved.needs, values, dense, grad, (saved.kept, True), sparse_grad, Segments(*pattern)
-        )
-
-    @classmethod
-    def tangent(cls, args: list[Any], tangents: Sequence[Tensor | None], kept: Any) -> Tensor:
-        return Spmm.tangent([*args[:2], kept, True, Pooling.SUM, *args[3:]], tangents, None)
-
-
-class Sddmm(Function):
-    """For each entry, the dot product of its row of `a` with its column's row of `b`."""
-
-    schema = f"sddmm(Tensor a, Tensor b, Tensor? winners, bool by_row, {SEGMENTS}) -> Tensor"
-    linear_in = ((0,), (1,))
-
-    @staticmethod
-    def allocate(
-        a: Tensor,
-        b: Tensor,
-        winners: Tensor | None,
-        by_row: bool,
-        offsets: Tensor,
-        indices: Tensor,
-        *rest: Any,
-    ) -> Tensor:
-        _, *heads, _ = a.shape
-        return a.new_empty(indices.shape[0], *heads)
-
-    compute = staticmethod(sample_into)
-
-    @staticmethod
-    def gradients(saved: Saved, grad: Tensor) -> Sequence[Tensor | None]:
-        a, b, winners, by_row, *fields = saved.args
-        pattern, plain = Segments(*fields), (Pooling.SUM, False)
-        return (
-            spmm(grad, b, winners, by_row, *plain, *pattern) if saved.needs[0] else None,
-            spmm(grad, a, winners, not by_row, *plain, *pattern.t()) if saved.needs[1] else None,
-        )
-
-
-spmm = Operator(Spmm)
-spmm_extreme = Operator(SpmmExtreme)
-sddmm = Operator(Sddmm)
-for _operator in (spmm, spmm_extreme, sddmm):
-    _operator.counts_flops(lambda _, dense, *rest: 2 * rest[-4][0] * math.prod(dense[1:]))
-
-
 def reduce_products(
-    values: Tensor | None, dense: Tensor, pooling: int, pattern: Segments, sparse_grad: bool = False
+    values: Tensor | None, dense: Tensor, pooling: int, pattern: Segments
 ) -> Tensor:
-    """Pools `values[e] * dense[column e]` over each row. `sparse_grad` is for dense's gradient."""
+    """Pools `values[e] * dense[column e]` over each row."""
     if pooling <= Pooling.MEAN:
-        return spmm(values, dense, None, True, pooling, sparse_grad, *pattern)
-    return spmm_extreme(values, dense, pooling == Pooling.MIN, sparse_grad, *pattern)[0]
+        return Spmm(values, dense, pooling=pooling, pattern=pattern).apply()
+    return SpmmExtreme(values, dense, minimum=pooling == Pooling.MIN, pattern=pattern).apply()[0]

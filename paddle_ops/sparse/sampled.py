@@ -1,6 +1,10 @@
 """Operators whose result is a sparse matrix on a given pattern."""
 
+from typing import Any
+
+import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from paddle_ops._core.autocast import to_low_precision, to_widest
 from paddle_ops._core.checks import (
@@ -11,13 +15,12 @@ from paddle_ops._core.checks import (
     check_like,
     check_shape,
 )
-from paddle_ops.segments.layout import Pooling
-from paddle_ops.segments.reduce import segment_expand
-from paddle_ops.segments.softmax import segment_softmax
-from paddle_ops.sparse import shortcuts
+from paddle_ops.segments.layout import Segments
+from paddle_ops.segments.reduce import SegmentExpand
+from paddle_ops.segments.softmax import SegmentSoftmax
 from paddle_ops.sparse.matmul import inner_size_error
 from paddle_ops.sparse.matrix import SparseMatrix, require_sparse, values_or_ones
-from paddle_ops.sparse.products import sddmm
+from paddle_ops.sparse.products import Sddmm
 from paddle_ops.sparse.transpose import transposed
 
 
@@ -47,10 +50,6 @@ def sampled_matmul(
     tensor([ 5., 25.])
     """
     layout = require_sparse("pattern", pattern).pattern
-    if trans_b and not (trans_a or out is not None or accumulate):
-        values = shortcuts.sampled_product(a, b, layout)
-        if values is not None:
-            return SparseMatrix(layout, values)
     a, b = to_low_precision(a, b)
     check_floats("a", a, (2, 3))
     check_like("b", b, a)
@@ -68,9 +67,9 @@ def sampled_matmul(
             f"pattern has shape {layout.shape}, expected the product's, {(a.shape[0], b.shape[0])}"
         )
     if out is None:
-        return SparseMatrix(layout, sddmm(a, b, None, True, *layout))
+        return SparseMatrix(layout, Sddmm(a, b, pattern=layout).apply())
     check_like("out", out, a, (layout.nnz, *a.shape[1:-1]))
-    sddmm.into(out, out.shape, accumulate, a, b, None, True, *layout)
+    Sddmm(a, b, pattern=layout).into(out, out.shape, accumulate)
     return SparseMatrix(layout, out)
 
 
@@ -100,9 +99,20 @@ def sampled_add(u: Tensor, v: Tensor, pattern: SparseMatrix | Tensor) -> SparseM
     check_shape("u", u, (layout.shape[0], *u.shape[1:]))
     check_like("v", v, u, (layout.shape[1], *u.shape[1:]))
     first, second, by_rows = (v, u, layout.t()) if layout.transposed else (u, v, layout)
-    return SparseMatrix(
-        layout, segment_expand(first, second, None, Pooling.SUM, layout.nnz, *by_rows)
-    )
+    sums = SegmentExpand(first, second, entries=layout.nnz, segments=by_rows)
+    return SparseMatrix(layout, sums.apply())
+
+
+def _without_empty_rows(pattern: Segments) -> Segments:
+    """Renumbers the rows of a transpose that has far more of them than entries."""
+    many = 1 << 20
+    if not (pattern.transposed and statically_known_true(pattern.minor > many)):
+        return pattern
+    if not statically_known_true(pattern.minor > 4 * pattern.nnz):
+        return pattern
+    indices: Any = pattern.indices
+    ranks = torch.searchsorted(indices.sort().values, indices, out_int32=True)
+    return pattern._replace(indices=ranks, minor=pattern.nnz)
 
 
 def sparse_softmax(m: SparseMatrix | Tensor, dim: int = -1) -> SparseMatrix:
@@ -118,4 +128,5 @@ def sparse_softmax(m: SparseMatrix | Tensor, dim: int = -1) -> SparseMatrix:
     if as_int("dim", dim) not in (-2, -1, 0, 1):
         raise ValueError(f"dim is {dim}, expected -2, -1, 0 or 1")
     segments = matrix.pattern if dim % 2 else matrix.pattern.t()
-    return SparseMatrix(matrix.pattern, segment_softmax(values_or_ones(matrix), *segments))
+    softmax = SegmentSoftmax(values_or_ones(matrix), _without_empty_rows(segments))
+    return SparseMatrix(matrix.pattern, softmax.apply())

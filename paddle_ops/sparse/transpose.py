@@ -1,33 +1,35 @@
 """A transposed copy of a dense operand, since the products gather whole rows."""
 
-from collections.abc import Sequence
-
+import torch
 from torch import Tensor
-from torch._prims_common import is_contiguous_or_false
 
-from paddle_ops._core.function import Function, Saved
-from paddle_ops._core.operator import Operator, is_plain
-from paddle_ops._core.strides import row_major, transpose_out
+from paddle_ops._core.library import entry
+from paddle_ops._core.modes import (
+    is_plain,
+)
+from paddle_ops._core.operator import Gradients, Operator, Samples, Saved, operator
+from paddle_ops._core.torch_private import is_contiguous_or_false
 
-
-class TransposedCopy(Function):
-    schema = "transposed_copy(Tensor x) -> Tensor"
-    linear_in = ((0,),)
-
-    @staticmethod
-    def allocate(x: Tensor) -> Tensor:
-        return x.new_empty(x.shape[::-1])
-
-    @staticmethod
-    def compute(out: Tensor, x: Tensor) -> None:
-        transpose_out(out, row_major(x))
-
-    @staticmethod
-    def gradients(saved: Saved, grad: Tensor) -> Sequence[Tensor]:
-        return (transposed(grad),)
+_transposed_copy = entry("transposed_copy")
 
 
-transposed_copy = Operator(TransposedCopy)
+@operator("transposed_copy")
+class TransposedCopy(Operator):
+    x: Tensor
+
+    linear_in = (("x",),)
+
+    def run(self) -> Tensor:
+        return _transposed_copy(self.x)
+
+    def fake(self) -> Tensor:
+        return self.x.new_empty(self.x.shape[::-1])
+
+    def gradients(self, grad: Tensor, saved: Saved) -> Gradients:
+        return {"x": transposed(grad)}
+
+    def fold(self, samples: Samples) -> Tensor:
+        return self.x.mT.clone(memory_format=torch.contiguous_format)
 
 
 def transposed(x: Tensor) -> Tensor:
@@ -37,4 +39,4 @@ def transposed(x: Tensor) -> Tensor:
     view = x.t()
     # A traced size may depend on data.
     is_contiguous = view.is_contiguous() if is_plain(x) else is_contiguous_or_false(view)
-    return view if x.dim() == 1 or is_contiguous else transposed_copy(x)
+    return view if x.dim() == 1 or is_contiguous else TransposedCopy(x).apply()

@@ -11,6 +11,8 @@ import torch
 from tests.contract.sample import OPERAND_SHAPES, Sample
 from tests.support import assert_rounded_once
 
+BOTH = ("cpu", "cuda")
+
 
 def input_names(function):
     return function.__code__.co_varnames[: function.__code__.co_argcount]
@@ -33,6 +35,10 @@ class Row:
 
     def takes(self, *names):
         return any(name in input_names(self.run) for name in names)
+
+    @property
+    def is_layer(self):
+        return any(name.endswith("_layer") for name in input_names(self.run))
 
     @property
     def takes_out(self):

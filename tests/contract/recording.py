@@ -26,8 +26,8 @@ class Recorder(TorchDispatchMode):
             name = func.overloadpacket.__name__
             self.calls.setdefault((name, tuple(x is None for x in args)), copied(args))
             if name in OPERATORS:
-                with self:  # Also sees the kernels that the operator calls.
-                    return OPERATORS[name].function.run(*args)
+                with self:  # Also sees the entries that the operator calls.
+                    return OPERATORS[name].schema.unflatten(args).run()
         return func(*args, **(kwargs or {}))
 
     def by_name(self):
@@ -44,4 +44,6 @@ def recorded_calls():
     with Recorder() as recorder:
         for case in cases:
             case.results()
+            leaves = case.leaves()  # A graph of the gradients has operators of its own.
+            torch.autograd.grad(case(*leaves).sum(), leaves, create_graph=True)
     return recorder.by_name()

@@ -33,6 +33,15 @@ OPERAND_SHAPES = {
     "kept": lambda s: (len(s.kept_cells[0]),),
 }
 
+# Further inputs by name, as functions of a sample. Each family of rows may add its own to both.
+OTHER_INPUTS = {}
+# For entries that no row reaches: by name, a function from a sample to a list of valid calls.
+ENTRY_CALLS = {}
+# Entries' integer arguments that size a result, so that a huge one is legal and takes all memory.
+SIZE_ARGUMENTS = {"minor", "height", "length", "start"}
+# Entries' integer tensors that are copied or compared, but never used as addresses.
+HARMLESS_INTEGERS = {"winners", "columns", "labels"}
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -51,6 +60,11 @@ class Sample:
             return self.floats(name, OPERAND_SHAPES[name](self))
         value = getattr(self, name)
         return value.to(self.device) if isinstance(value, torch.Tensor | torch.nn.Module) else value
+
+    def __getattr__(self, name):
+        if name not in OTHER_INPUTS:
+            raise AttributeError(name)
+        return OTHER_INPUTS[name](self)
 
     def _generator(self, name):
         return torch.Generator().manual_seed(zlib.crc32(f"{name} {self.seed}".encode()))

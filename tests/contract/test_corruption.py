@@ -4,56 +4,72 @@ These use CPU tensors, since a failed assertion on a real GPU ends the process's
 """
 
 import io
+import re
 from functools import cache
 
 import pytest
 import torch
 
 from paddle_ops import SelectedRows, SparseMatrix, sequence_conv
-from paddle_ops._core.library import with_value_errors
-from paddle_ops._core.operator import OPERATORS
-from paddle_ops.segments.group import find_groups
+from paddle_ops._core.library import entry
+from paddle_ops.segments.plans import as_stored, for_entry
 from tests.contract.case import Case, assert_identical
 from tests.contract.recording import copied, recorded_calls
-from tests.contract.sample import Sample
+from tests.contract.sample import ENTRY_CALLS, HARMLESS_INTEGERS, SIZE_ARGUMENTS, Sample
 from tests.contract.table import each_row
 from tests.support import EMULATED
 
-REFUSALS = (ValueError, IndexError, RuntimeError) if EMULATED else (ValueError, IndexError)
-KERNELS = sorted(
-    name.removeprefix("paddle_ops::")
+ENTRIES = sorted(
+    name.removeprefix("paddle_ops::_")
     for name in torch._C._dispatch_get_all_op_names()
-    if name.startswith("paddle_ops::") and name.removeprefix("paddle_ops::") not in OPERATORS
+    if name.startswith("paddle_ops::_") and name != "paddle_ops::_reread_config"
 )
-# The integer tensors that kernels copy or compare, but never use as addresses.
-HARMLESS = ("winners", "minor", "labels")
+
+
+def is_refusal(error):
+    is_assertion = EMULATED and re.search("device-side assertion.*paddle_ops", str(error), re.S)
+    return isinstance(error, ValueError | IndexError) or bool(is_assertion)
+
+
+def refused():
+    return pytest.raises(Exception, check=is_refusal)
+
+
+def arguments_in_schema(name):
+    return getattr(torch.ops.paddle_ops, f"_{name}").default._schema.arguments
+
+
+def _unrecorded_products(s):
+    """With a kept transpose, with one column, and with rows wide enough for one pass."""
+    wide, long = Sample(width=32), Sample(sizes=(30, 0, 40), width=1)
+    planned = for_entry(s.coo.pattern, by_columns=True)
+    return {
+        "transpose_pattern": [list(as_stored(s.coo.pattern))],
+        "reads_transpose": [[1, *as_stored(s.csr.pattern)]],
+        "spmm": [
+            [long["values"], long["pooled"], None, True, 0, *as_stored(long.csr.T.pattern)],
+            [s["values"], s["pooled"], None, True, 0, *for_entry(s.coo.T.pattern)],
+        ],
+        "spmm_gradients": [
+            [x["pooled"], x["values"], x["table"], None, True, pooling, True, *pattern]
+            for x, pooling, pattern in (
+                (s, 1, planned),
+                (wide, 0, planned),
+                (long, 0, as_stored(long.csr.pattern)),
+            )
+        ],
+    }
 
 
 @cache
-def kernel_calls():
-    """The table's calls, and those that only optimizers or an unobserved backward make."""
-    s = Sample()
-    groups = find_groups(s["ids"], s.height)
-    step = [s["table"], s["x"], *groups, False, False, 7, 0.1, 0.01]
-    state, pattern = s["table"].abs(), s.coo.pattern[:3]
-    both = [s["values"], s["pooled"], s["pooled"], s["table"], *pattern, s["values"], 1]
-    column = [s["table"][:, 0], s["values"], s["table"][:, 0], s["pooled"][:, 0]]
-    more = {
-        "sgd_out": [[*step, state, 0.9, 0.1, True]],
-        "adagrad_out": [[*step, state, 1e-8, False], [*step, state[:, 0], 1e-8, True]],
-        "adam_out": [[*step, state, state, 0.9, 0.99, 1e-8, 3.0, True]],
-        "prefer_huge_pages": [[s["values"]]],
-        "scatter_column_out": [
-            [*column, *s.csr.pattern[:2], s["values"], None],
-            [column[0], None, None, column[3], *s.csr.pattern[:2], None, True],
-        ],
-        "sparse_linear_out": [
-            [s["pooled"][:, 0], s["table"][:, 0], False, *pattern, s["values"], None],
-            [s["pooled"].T.contiguous(), s["table"], True, *pattern, s["values"], None],
-        ],
-        "segment_dot_out": [[*both, None, True, False]],
-    }
-    return {name: recorded_calls().get(name, []) + more.get(name, []) for name in KERNELS}
+def calls_of(name):
+    if name.endswith("_into") and name not in ENTRY_CALLS:
+        fresh = name.removesuffix("_into")
+        return [[entry(fresh)(*args), True, *args] for args in calls_of(fresh)]
+    more = ENTRY_CALLS[name](Sample()) if name in ENTRY_CALLS else []
+    return (
+        recorded_calls().get(f"_{name}", []) + more + _unrecorded_products(Sample()).get(name, [])
+    )
 
 
 def with_element(x, position, value):
@@ -70,12 +86,13 @@ def out_of_range(x):
             yield with_element(x, position, value)
 
 
-def suspicious(x):
+def suspicious(x, name):
     """Replacements for an argument, some of which are legal."""
     if isinstance(x, bool):
         return [not x]
     if isinstance(x, int):
-        return [x - 1, x + 1, 0, -1, 5, 2**31 - 1, 1 - 2**31, 2**32 + x, 2**63 - 1, -(2**63)]
+        huge = [] if name in SIZE_ARGUMENTS else [2**31 - 1, 1 - 2**31, 2**32 + x]
+        return [x - 1, x + 1, 0, -1, 5, *huge, 2**63 - 1, -(2**63)]
     if isinstance(x, float):
         return [torch.nan, -torch.inf, 1e300]
     if not isinstance(x, torch.Tensor):
@@ -88,87 +105,95 @@ def suspicious(x):
     return [*copied(resized), *retyped, *changed, *views]
 
 
-def is_declared_fresh(kernel, args):
-    return kernel._schema.arguments[-1].name == "accumulate" and args[-1] is None
-
-
-def is_fresh(kernel, args):
-    return kernel.overloadpacket.__name__ == "sparse_linear_out" or is_declared_fresh(kernel, args)
-
-
-def is_refused(kernel, args, position, replacement):
-    """Also checks that only the outputs change, and on the CPU not even they after a refusal.
-
-    A fresh result is dropped after a refusal, so it may hold anything.
-    """
+def is_refused(name, args, position, replacement):
+    """Also checks that only the outputs change, and on the CPU not even they after a refusal."""
     args = copied(args)
     args[position] = replacement
     before = copied(args)
     try:
-        with_value_errors(kernel)(*args)
-        refused = False
-    except REFUSALS:
-        refused = True
-    for argument, now, old in zip(kernel._schema.arguments, args, before):
-        may_change = argument.is_write and (EMULATED or not refused or is_fresh(kernel, args))
+        entry(name)(*args)
+        was_refused = False
+    except Exception as error:
+        if not is_refusal(error):
+            raise
+        was_refused = True
+    for argument, now, old in zip(arguments_in_schema(name), args, before):
+        may_change = argument.is_write and (EMULATED or not was_refused)
         if isinstance(now, torch.Tensor) and not may_change:
             assert now.numpy().tobytes() == old.numpy().tobytes(), argument.name
-    return refused
+    return was_refused
 
 
 def arguments_of(name):
-    """Yields the kernel, a valid call, and each position in it with its schema."""
-    kernel, calls = getattr(torch.ops.paddle_ops, name).default, kernel_calls()[name]
-    assert calls, f"no row of the table reaches {name}"
-    assigning = [[*args[:-1], False] for args in calls if is_declared_fresh(kernel, args)]
-    for args in calls + assigning:
-        kernel(*copied(args))
-        for position, argument in enumerate(kernel._schema.arguments):
-            yield kernel, args, position, argument
+    """Yields a valid call, and each position in it with its schema."""
+    assert calls_of(name), f"no row of the table reaches {name}"
+    for args in calls_of(name):
+        entry(name)(*copied(args))
+        args = [
+            *args,
+            *(left_out.default_value for left_out in arguments_in_schema(name)[len(args) :]),
+        ]
+        for position, argument in enumerate(arguments_in_schema(name)):
+            yield args, position, argument
 
 
-def steers_accesses(x, argument):
-    is_integers = isinstance(x, torch.Tensor) and not x.is_floating_point()
-    return is_integers and not argument.is_write and argument.name not in HARMLESS
+def steers_accesses(name, args, position):
+    """An entry leaves some lists of a pattern unread, as a softmax does the indices."""
+    x, argument = args[position], arguments_in_schema(name)[position]
+    if not isinstance(x, torch.Tensor) or x.is_floating_point() or x.dtype == torch.bool:
+        return False
+    if argument.is_write or argument.name in HARMLESS_INTEGERS or x.numel() == 0:
+        return False
+    given = dict(zip((a.name for a in arguments_in_schema(name)), args))
+    if given.get("transpose") is not None and argument.name in ("offsets", "indices", "order"):
+        return False
+    is_unread = name in ("segment_softmax", "segment_reduce") and argument.name == "indices"
+    return name != "reads_transpose" and not (is_unread and not given["transposed"])
 
 
-@pytest.mark.parametrize("name", KERNELS)
-def test_kernels_survive_any_argument(name):
+@pytest.mark.parametrize("name", ENTRIES)
+def test_entries_survive_any_argument(name):
     refusals = 0
-    for kernel, args, position, argument in arguments_of(name):
+    for args, position, argument in arguments_of(name):
         x = args[position]
-        for replacement in suspicious(x):
-            refusals += is_refused(kernel, args, position, replacement)
-        if isinstance(x, torch.Tensor) and not x.is_floating_point():
-            must_refuse = steers_accesses(x, argument) and argument.name not in ("starts", "rows")
+        for replacement in suspicious(x, argument.name):
+            refusals += is_refused(name, args, position, replacement)
+        if isinstance(x, torch.Tensor) and x.dtype in (torch.int32, torch.int64) and x.numel():
+            steers = steers_accesses(name, args, position)
+            # Of a transpose's three lists, only a product is sure to read all.
+            is_read_whole = argument.name != "transpose" or name == "spmm"
+            must_refuse = steers and is_read_whole and argument.name not in ("starts", "rows")
             for bad in out_of_range(x):
-                assert is_refused(kernel, args, position, bad) or not must_refuse, (argument, bad)
-            if steers_accesses(x, argument):  # Later `rows` may be padding, which is not read.
-                assert is_refused(kernel, args, position, with_element(x, 0, -1)), argument
-    assert refusals
+                assert is_refused(name, args, position, bad) or not must_refuse, (argument, bad)
+            if steers:  # Later `rows` may be padding, which is not read.
+                assert is_refused(name, args, position, with_element(x, 0, -1)), argument
+    assert refusals or name == "reads_transpose"
 
 
-@pytest.mark.parametrize("name", KERNELS)
-def test_kernels_refuse_an_output_that_overlaps_their_indices(name):
-    for kernel, args, position, argument in arguments_of(name):
-        x = args[position]
-        writes_indices = argument.is_write and name in (
-            "compress_out",
-            "coordinates_out",
-            "group_rows_out",
-        )
-        if not (steers_accesses(x, argument) or writes_indices):
+def _writes_and_indexes(name):
+    arguments = arguments_in_schema(name)
+    return (
+        any(a.is_write for a in arguments) and sum("Tensor" in str(a.type) for a in arguments) > 1
+    )
+
+
+@pytest.mark.parametrize("name", list(filter(_writes_and_indexes, ENTRIES)))
+def test_entries_refuse_an_output_that_overlaps_their_indices(name):
+    tried = 0
+    for args, position, _ in arguments_of(name):
+        if not steers_accesses(name, args, position):
             continue
-        for target, (out, declared) in enumerate(zip(args, kernel._schema.arguments)):
-            if declared.is_write and out is not None and target != position:
-                memory, call = (
-                    torch.zeros(max(out.nbytes, x.nbytes), dtype=torch.uint8),
-                    copied(args),
-                )
+        x = args[position]
+        for target, (out, declared) in enumerate(zip(args, arguments_in_schema(name))):
+            if declared.is_write and isinstance(out, torch.Tensor):
+                memory = torch.zeros(max(out.nbytes, x.nbytes), dtype=torch.uint8)
+                call = copied(args)
                 call[target] = memory[: out.nbytes].view(out.dtype).view(out.shape)
-                call[position] = memory[: x.nbytes].view(x.dtype).copy_(x)
+                call[position] = memory[: x.nbytes].view(x.dtype).view(x.shape).copy_(x)
                 with pytest.raises(ValueError, match="overlaps"):
-                    with_value_errors(kernel)(*call)
+                    entry(name)(*call)
+                tried += 1
+    assert tried
 
 
 @each_row(lambda row: row.takes("offsets", "lengths", "ids"))
@@ -178,7 +203,7 @@ def test_public_functions_refuse_bad_indices(row):
         good = case.inputs[name]
         for value in (-1, 10**6):
             case.inputs[name] = with_element(good, 1, value)
-            with pytest.raises(REFUSALS):
+            with refused():
                 case()
         case.inputs[name] = good
 
@@ -202,7 +227,7 @@ def test_a_pattern_changed_in_place_is_refused(row):
         case = Case(row)
         case.results()  # Builds the transpose, which must not outlive the change.
         getattr(case.inputs["coo" if row.takes("coo") else "csr"].pattern, field)[1] = 10**6
-        with pytest.raises(REFUSALS):
+        with refused():
             case.results()
 
 
@@ -222,14 +247,14 @@ def test_tampered_matrices_and_rows_are_refused():
         for bad in (*out_of_range(good), good[1:]):
             tampered = SparseMatrix(pattern._replace(**{field: bad}), s["values"])
             for use in uses:
-                with pytest.raises(REFUSALS):
+                with refused():
                     use(_saved_and_loaded(tampered))
     short = pattern._replace(offsets=pattern.offsets.clamp(max=pattern.nnz - 1))
     with pytest.raises(ValueError, match="the last entry to be"):
         _saved_and_loaded(SparseMatrix(short, None))
     for bad in out_of_range(s["ids"]):
         for use in (SelectedRows.to_dense, SelectedRows.merge, SelectedRows.to_torch):
-            with pytest.raises(REFUSALS):
+            with refused():
                 use(_saved_and_loaded(SelectedRows(bad, s["x"], s.height)))
 
 
@@ -246,5 +271,5 @@ def test_a_tampered_checkpoint_leaves_the_layer_as_it_was():
 @pytest.mark.wiring
 def test_scratch_whose_size_overflows_is_refused():
     weight = torch.ones(1, 1).expand(2**58, 1)
-    with pytest.raises(RuntimeError):
+    with pytest.raises(ValueError, match="scratch memory exceeds the limit"):
         sequence_conv(torch.empty(0, 2**28), torch.tensor([0]), weight)

@@ -76,7 +76,7 @@ def test_matches_the_reference(row, sample, data):
 @each_row()
 def test_empty_parts(row, device):
     for empty in ({"sizes": ()}, {"sizes": (0, 0)}, {"width": 0}, {"sizes": (0, 0), "height": 0}):
-        if empty.get("height") == 0 and row.name == "embedding_bag":
+        if empty.get("height") == 0 and row.name in ("embedding_bag", "embedding_bag-max"):
             continue  # Its padding_idx needs a row to name.
         case = Case(row, device=device, dtype=torch.float32, exact=True, **empty)
         case.assert_matches(case.results(), case.expected())

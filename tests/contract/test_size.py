@@ -11,7 +11,7 @@ import paddle_ops as ops
 from paddle_ops import SelectedRows, SparseMatrix
 from tests.contract.case import Case
 from tests.contract.table import ROWS, each_row
-from tests.support import DEVICES, exact
+from tests.support import DEVICES, exact, fill_new_memory
 
 HEIGHT, WIDTH = 8_388_609, 256  # The last row starts at element 2^31.
 
@@ -19,7 +19,7 @@ HEIGHT, WIDTH = 8_388_609, 256  # The last row starts at element 2^31.
 @pytest.fixture(scope="module", params=DEVICES)
 def huge(request):
     """Left unfilled, so that only the pages in use take memory."""
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, fill_new_memory(False):
         patch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", False)
         return torch.empty(HEIGHT, WIDTH, device=request.param)
 

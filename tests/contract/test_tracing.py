@@ -13,7 +13,7 @@ from torch.func import functional_call
 from paddle_ops import SparseMatrix, matmul, sequence_unpad
 from paddle_ops.nn import RowConv, SequenceConv, SparseLinear
 from tests.contract.case import Case
-from tests.contract.table import LAYERS, MATRICES, ROWS, SEQUENCES, TABLES, each_row
+from tests.contract.table import FAMILIES, ROWS, each_row
 from tests.support import exact
 
 pytestmark = pytest.mark.wiring
@@ -72,9 +72,7 @@ def run_together(rows, compiler, **sample):
         yield case, [result, *(x.grad for x in xs)]
 
 
-@pytest.mark.parametrize(
-    "rows", [SEQUENCES, MATRICES, TABLES, LAYERS], ids=["sequences", "matrices", "tables", "layers"]
-)
+@pytest.mark.parametrize("rows", [pytest.param(x, id=name) for name, x in FAMILIES.items() if x])
 def test_inductor(rows, device):
     compiler = partial(torch.compile, backend="inductor", fullgraph=True)
     for case, results in run_together(rows, compiler, device=device, dtype=torch.float32):
@@ -86,7 +84,7 @@ def test_compiled_autocast(device):
         compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
         return torch.autocast(device, torch.bfloat16)(compiled)
 
-    rows = [row for row in LAYERS if row.lowered]
+    rows = [row for row in ROWS if row.is_layer and row.lowered]
     for case, results in run_together(rows, compiler, device=device, dtype=torch.float32):
         assert results[0].dtype == torch.bfloat16
         case.assert_matches(results, case.expected(), torch.bfloat16)
@@ -150,7 +148,7 @@ def test_meta_tensors_give_argument_errors(row):
         return str(error.value)
 
     case = Case(row)
-    operands = case.operand_names[:1] if row in LAYERS else case.operand_names  # Not parameters.
+    operands = case.operand_names[:1] if row.is_layer else case.operand_names  # Not parameters.
     for name in operands + case.index_names:
         for spoil in (lambda x: x.to(torch.complex64), lambda x: x[None, None, ..., None]):
             assert message("meta", name, spoil) == message("cpu", name, spoil)

@@ -137,7 +137,7 @@ def assert_reproducible(f, *inputs):
 
 
 def largest_allocation(f):
-    """The most CPU memory, in bytes, that any one torch call inside `f` takes."""
+    """The most CPU memory, in bytes, that any one allocation inside `f` takes."""
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         f()
-    return max(e.cpu_memory_usage for e in profile.function_events if e.name.startswith("aten::"))
+    return max(e.nbytes() for e in profile.kineto_results.events() if e.name() == "[memory]")

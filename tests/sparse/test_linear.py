@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from paddle_ops.sparse.linear import sparse_linear
+from paddle_ops.sparse.linear import Linear
 from tests.sequence.compare import BROADCASTS, LAYOUTS, assert_matches, assert_reproducible
 from tests.sparse.graphs import FORMATS, graph_of, hub_graph, small_graph
 from tests.support import DTYPES, assert_rounded_once, exact, thinned
@@ -13,7 +13,7 @@ from tests.support import DTYPES, assert_rounded_once, exact, thinned
 
 def routes(graph):
     def ours(values, x, bias):
-        return sparse_linear(values, x, bias, *graph.pattern.pattern)
+        return Linear(values, x, bias, graph.pattern.pattern).apply()
 
     def dense(values, x, bias):
         weight = values.new_zeros(graph.pattern.shape)

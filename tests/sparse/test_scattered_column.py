@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from paddle_ops import SparseMatrix, embedding_bag, matmul
-from paddle_ops.segments import convert
+from paddle_ops.segments import plans
 from tests.sequence.compare import BROADCASTS, LAYOUTS, assert_gradcheck, assert_reproducible
 from tests.sparse.graphs import graph_of, hub_graph
 from tests.sparse.test_matmul import assert_multiplies, product_of, reference_of
@@ -51,12 +51,13 @@ def test_derivatives(form):
 
 
 @either_direction
-def test_a_training_step_builds_no_transpose(form, monkeypatch):
-    graph = square_graph(form, 300)
-    monkeypatch.delattr(convert, "_transposes")
+def test_a_training_step_builds_no_transpose(form, monkeypatch, choices):
+    graph, chosen = square_graph(form, 300), choices()
+    monkeypatch.delattr(plans, "_transpose_pattern")
     values, x = exact(300).requires_grad_(), exact(37).requires_grad_()
     matrix = graph.pattern.with_values(values)
     matmul(matrix, x).sum().backward()
+    assert "scatter=1" in chosen()
     assert_rounded_once(x.grad, matrix.to_dense().double().sum(0))
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from paddle_ops import SparseMatrix, matmul, nn, sampled_matmul
-from paddle_ops.sparse import kernels
+from paddle_ops.sparse.products import Spmm
 from tests import reference
 from tests.sequence.compare import (
     LAYOUTS,
@@ -166,19 +166,20 @@ def test_an_index_out_of_range_is_named_wherever_it_stands(make, width, form, fi
             tampered = getattr(pattern, field).clone()
             tampered[position] = bad
             matrix = SparseMatrix(pattern._replace(**{field: tampered}), values)
+            flipped = Spmm(values, a, pattern=matrix.T.pattern)
             message = rf"{field}\[{position}\] is {bad},"
             with pytest.raises(IndexError, match=message):
                 matmul(matrix, b)
             with pytest.raises(IndexError, match=message):
                 sampled_matmul(a, b, matrix, trans_b=True)
             with pytest.raises(IndexError, match=message):
-                kernels.both_gradients(values, a, b, matrix.T.pattern)
+                flipped.both_gradients(b, frozenset(["values", "dense"]))
 
 
 @pytest.mark.parametrize("form", FORMATS)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_both_gradients_from_one_pass_at_every_width(dtype, form, device, monkeypatch):
-    monkeypatch.setattr(kernels, "_FUSED_ROW_BYTES", 0)
+def test_both_gradients_from_one_pass_at_every_width(dtype, form, device, choices):
+    choices("fuse=1")
     graph, draw = small_graph(form, device), partial(exact, dtype=dtype, device=device)
     for width in (*WIDTHS, 256, 257, 530):
         assert_multiplies(graph, draw(graph.nnz), draw(7, width))
@@ -197,9 +198,9 @@ def test_both_gradients_of_a_result_that_outgrows_the_cache(dtype, form):
 @pytest.mark.parametrize("form", FORMATS)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("shape", [(3,), (7,), (128,), (131,), (259,), (2, 70)], ids=str)
-def test_both_gradients_keep_infinities_in_their_own_rows(shape, dtype, form, device, monkeypatch):
+def test_both_gradients_keep_infinities_in_their_own_rows(shape, dtype, form, device, choices):
     """A column's last group of entries runs on into later columns, which must add nothing."""
-    monkeypatch.setattr(kernels, "_FUSED_ROW_BYTES", 0)
+    choices("fuse=1")
     cols = torch.arange(10).repeat_interleave(torch.arange(10))
     graph = graph_of(torch.arange(len(cols)), cols, (len(cols), 10), form, device)
     ones = partial(torch.ones, dtype=dtype, device=device)

@@ -11,17 +11,9 @@ from tests.stored import record
 
 pytestmark = pytest.mark.wiring
 
-ARCHIVES = sorted(Path(__file__).parent.glob("release_*.zip"))
-# Saved programs name these operators, so their schemas may only gain arguments with defaults.
-RELEASED_OPERATORS = {
-    *("add_rows", "checked_indices", "checked_offsets", "compress", "context_projection"),
-    *("context_projection_backward_data", "context_projection_backward_weight", "coordinates"),
-    *("group_rows", "lengths_to_offsets", "position_encoding", "row_conv", "row_lengths"),
-    *("row_conv_backward_weight", "sddmm", "segment_expand", "segment_extreme", "segment_reduce"),
-    *("segment_softmax", "segment_softmax_backward", "sequence_conv", "sequence_pad", "spmm"),
-    *("sequence_conv_backward_weight", "sequence_reverse", "sequence_unpad", "sparse_linear"),
-    *("spmm_extreme", "transposed_copy"),
-}
+FOLDER = Path(__file__).parent
+ARCHIVES = sorted(FOLDER.glob("release_*.zip"))
+SCHEMAS = list(map(torch._C.parse_schema, (FOLDER / "schemas_0.1.0.txt").read_text().splitlines()))
 
 
 def each_file(folder, suffix=".pt"):
@@ -100,7 +92,7 @@ def test_exported_programs(file):
 
 
 def test_the_programs_hold_every_released_operator():
-    files = zipfile.Path(Path(__file__).parent / "release_0.1.0.zip", "programs/").iterdir()
+    files = zipfile.Path(FOLDER / "release_0.1.0.zip", "programs/").iterdir()
     targets = {
         node.target.overloadpacket.__name__
         for file in files
@@ -108,4 +100,16 @@ def test_the_programs_hold_every_released_operator():
         for node in load_program(file).graph.nodes
         if getattr(node.target, "namespace", None) == "paddle_ops"
     }
-    assert targets == RELEASED_OPERATORS
+    assert targets == {schema.name.removeprefix("paddle_ops::") for schema in SCHEMAS}
+
+
+@pytest.mark.parametrize("released", SCHEMAS, ids=lambda schema: schema.name)
+def test_schemas_gain_only_last_arguments_with_defaults(released):
+    def described(arguments):
+        return [(argument.name, str(argument.real_type)) for argument in arguments]
+
+    now = getattr(torch.ops.paddle_ops, released.name.removeprefix("paddle_ops::")).default._schema
+    count = len(released.arguments)
+    assert described(now.arguments[:count]) == described(released.arguments)
+    assert described(now.returns) == described(released.returns)
+    assert all(argument.has_default_value() for argument in now.arguments[count:])

@@ -1,7 +1,7 @@
 // What both back ends' loops over spans have in common.
 #pragma once
 
-#include "core/call.h"
+#include "backend/call.h"
 
 namespace paddle_ops {
 

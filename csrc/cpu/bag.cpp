@@ -1,0 +1,2 @@
+// Embedding bags, compiled for the CPU.
+#include "ops/bag.h"

@@ -1,0 +1,2 @@
+// Sparse and sampled products, compiled for the CPU.
+#include "ops/products.h"

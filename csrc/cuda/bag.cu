@@ -1,0 +1,2 @@
+// Embedding bags, compiled for CUDA.
+#include "ops/bag.h"

@@ -1,0 +1,2 @@
+// Sparse and sampled products, compiled for CUDA.
+#include "ops/products.h"

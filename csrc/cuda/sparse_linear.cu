@@ -1,0 +1,2 @@
+// The sparse linear layer, compiled for CUDA.
+#include "ops/sparse_linear.h"

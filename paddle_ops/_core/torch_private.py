@@ -1,0 +1,63 @@
+"""The private names of torch that the wiring depends on. A new torch can break only these."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch._C import DispatchKey, DispatchKeySet, _functorch
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch._prims_common import is_contiguous_or_false
+from torch._subclasses.fake_tensor import is_fake
+from torch.autograd import forward_ad
+from torch.utils import _pytree as pytree
+
+__all__ = ["enable_single_level_autograd_function", "is_contiguous_or_false", "is_fake", "pytree"]
+
+# Any other key in the thread's set means a transform, a tracer or a dispatch mode.
+UNUSUAL_KEYS = ~(
+    DispatchKeySet(DispatchKey.BackendSelect) | DispatchKeySet(DispatchKey.ADInplaceOrView)
+).raw_repr()
+thread_keys = torch._C._dispatch_tls_local_include_set
+is_wrapped = _functorch.is_functorch_wrapped_tensor
+are_transforms_active = torch._C._are_functorch_transforms_active
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+is_forward_mode_enabled = torch._C._is_fwd_grad_enabled
+set_forward_mode = forward_ad._set_fwd_grad_enabled
+without_dynamo = torch._disable_dynamo
+assert_async = torch._assert_async
+SingleLevelFunction = torch.autograd.function._SingleLevelFunction
+
+
+def has_dual_level() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def is_batched(x: torch.Tensor) -> bool:
+    levels = _functorch.get_interpreter_stack() if are_transforms_active() else ()
+    is_vmapped = levels and any(level.key() == _functorch.TransformType.Vmap for level in levels)
+    return is_vmapped or _functorch.is_legacy_batchedtensor(x)
+
+
+def version_of(x: torch.Tensor | None) -> int:
+    """The writes into `x` that torch has counted."""
+    return 0 if x is None or x.is_inference() else x._version
+
+
+def direct_call(op: Any) -> Callable[..., Any]:
+    """Calls `op` without looking for `__torch_function__`, which costs 0.3 us for each number."""
+    return partial(torch._C._dispatch_call_boxed, op._handle)
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python half, which only serves torch.func."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def call_below_autograd(op: Any, keys: DispatchKeySet, *args: Any) -> Any:
+    with torch._C._AutoDispatchBelowAutograd():
+        return op.redispatch(keys & torch._C._after_autograd_keyset, *args)
+
+
+def current_raw_stream(device: torch.device) -> int:
+    return torch._C._cuda_getCurrentRawStream(device.index)

@@ -1,0 +1,3 @@
+"""Swaps the layers of whole models."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Attention and messages along the entries of a pattern."""
+
+__all__: list[str] = []

@@ -9,7 +9,7 @@ from torch.nn import Parameter
 from paddle_ops._core.autocast import to_low_precision
 from paddle_ops._core.checks import check_floats, check_integers, check_like, check_shape
 from paddle_ops.nn.checksum import check_if_written, check_stored, checksum_of
-from paddle_ops.nn.parameters import optional_parameter, weight_and_bias
+from paddle_ops.nn.parameters import copy_parameter, optional_parameter, weight_and_bias
 from paddle_ops.nn.sequence import check_width
 from paddle_ops.segments.checked import jagged_parts
 from paddle_ops.segments.convert import Coordinates, compressed
@@ -72,10 +72,9 @@ class SparseLinear(torch.nn.Module):
         if not isinstance(linear, torch.nn.Linear):
             raise TypeError(f"linear must be a torch.nn.Linear, got {type(linear).__name__}")
         weight, bias = weight_and_bias(linear)
-        with torch.no_grad():
-            layer = cls(SparseMatrix.from_dense(weight), bias is not None)
-            if layer.bias is not None and bias is not None:
-                layer.bias.copy_(bias)
+        layer = cls(SparseMatrix.from_dense(weight.detach()), bias is not None)
+        layer.values.requires_grad_(weight.requires_grad)
+        copy_parameter(layer.bias, bias)
         return layer
 
     @property

@@ -1,5 +1,6 @@
 """The private names of torch that the wiring depends on. A new torch can break only these."""
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch._prims_common import is_contiguous_or_false
 from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
+from torch.fx import _pytree as fx_pytree
 from torch.utils import _pytree as pytree
 
 __all__ = ["enable_single_level_autograd_function", "is_contiguous_or_false", "is_fake", "pytree"]
@@ -26,6 +28,7 @@ is_forward_mode_enabled = torch._C._is_fwd_grad_enabled
 set_forward_mode = forward_ad._set_fwd_grad_enabled
 without_dynamo = torch._disable_dynamo
 assert_async = torch._assert_async
+register_flatten_spec = fx_pytree.register_pytree_flatten_spec
 SingleLevelFunction = torch.autograd.function._SingleLevelFunction
 
 
@@ -42,6 +45,19 @@ def is_batched(x: torch.Tensor) -> bool:
 def version_of(x: torch.Tensor | None) -> int:
     """The writes into `x` that torch has counted."""
     return 0 if x is None or x.is_inference() else x._version
+
+
+def expected_program_inputs() -> Any:
+    """The tree spec of the exported program whose inputs torch is now flattening, or None.
+
+    torch does not pass it to a flatten function, so this looks at the calling frames.
+    """
+    frame: Any = None if torch.compiler.is_dynamo_compiling() else sys._getframe()
+    while frame is not None:
+        if frame.f_code.co_name in ("_check_inputs_match", "_get_flat_args_with_check"):
+            return frame.f_locals["in_spec"]
+        frame = frame.f_back
+    return None
 
 
 def direct_call(op: Any) -> Callable[..., Any]:

@@ -20,6 +20,7 @@ from paddle_ops._core.modes import (
     is_plain,
     refuse_derivatives,
 )
+from paddle_ops._core.movable import Change, Movable, assignable
 from paddle_ops.rows.update import AddRows, add_rows_
 from paddle_ops.segments.checked import checked_indices
 from paddle_ops.segments.group import GroupRows
@@ -29,8 +30,9 @@ from paddle_ops.segments.reduce import SegmentReduce
 _REDUCTIONS = poolings("sum", "mean")
 
 
+@assignable
 @dataclass(frozen=True, eq=False)
-class SelectedRows:
+class SelectedRows(Movable):
     """Row `rows[i]` of a tensor `[height, ...]` holds `values[i]`. Repeated rows add up.
 
     Construction copies nothing and does not read the rows; the methods that use them check them.
@@ -85,14 +87,16 @@ class SelectedRows:
     def shape(self) -> tuple[int, ...]:
         return (self.height, *self.values.shape[1:])
 
-    def to(self, *args: Any, **kwargs: Any) -> "SelectedRows":
-        """Like `Tensor.to`. The dtype applies to the values alone.
+    @property
+    def device(self) -> torch.device:
+        return self.values.device
 
-        >>> SelectedRows(torch.tensor([1]), torch.ones(1, 2), 3).to(torch.float64).values.dtype
-        torch.float64
-        """
-        values = self.values.to(*args, **kwargs)
-        return SelectedRows(self.rows.to(values.device), values, self.height)
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.values.dtype
+
+    def _changed(self, indices: Change, values: Change) -> "SelectedRows":
+        return SelectedRows(indices(self.rows), values(self.values), self.height)
 
     def to_dense(self) -> Tensor:
         """The tensor `[height, ...]`. Differentiable in `values`.

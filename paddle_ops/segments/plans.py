@@ -87,6 +87,14 @@ def own(pattern: Segments, longest: int | None = None) -> Segments:
     return pattern
 
 
+def own_copy(copy: Segments, original: Segments) -> Segments:
+    """Gives a copy a plan if the original has one. The copy is not read, so it may be in flight."""
+    if is_plain(copy.offsets) and id(copy.indices) not in _plans:
+        plan = _plans.get(id(original.indices))
+        return copy if plan is None else own(copy, plan.longest)
+    return copy
+
+
 def lend(pattern: Segments) -> None:
     """Notes that a tool has taken the pattern apart. It may refill the inputs of a CUDA graph."""
     if not torch.compiler.is_compiling() and (plan := _plans.get(id(pattern.indices))):

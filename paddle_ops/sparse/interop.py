@@ -5,17 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paddle_ops._core.checks import accumulator_dtype, check_floats
+from paddle_ops._core.checks import MAX_SIZE, accumulator_dtype, check_floats
+from paddle_ops._core.modes import is_plain
 from paddle_ops.segments.layout import Segments
-from paddle_ops.sparse.pattern import compressed_pattern, coordinate_pattern
+from paddle_ops.sparse.arrays import value_tensor
+from paddle_ops.sparse.pattern import (
+    checked_shape,
+    compressed_pattern,
+    coordinate_pattern,
+    offsets_of_sorted,
+)
 
 SPARSE_LAYOUTS = (torch.sparse_csr, torch.sparse_csc, torch.sparse_coo)
-
-
-def _indptr(sorted_rows: Tensor, height: int) -> Tensor:
-    return torch.searchsorted(
-        sorted_rows.contiguous(), torch.arange(height + 1, device=sorted_rows.device)
-    )
 
 
 def _compressed_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
@@ -26,10 +27,15 @@ def _compressed_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
 
 def parts_of_dense(dense: Tensor) -> tuple[Segments, Tensor]:
     check_floats("dense", dense, (2,))
+    shape, cells = checked_shape(dense.shape), dense.numel()
+    if is_plain(dense) and cells > MAX_SIZE:
+        # An expanded tensor has far more elements than memory, so each is counted only once.
+        stored = dense.detach()[tuple(slice(None if step else 1) for step in dense.stride())]
+        if (count := int(stored.count_nonzero()) * (cells // stored.numel())) > MAX_SIZE:
+            raise ValueError(f"dense has {count} non-zero elements, but the limit is {MAX_SIZE}")
     rows, columns = dense.nonzero(as_tuple=True)
-    return compressed_pattern(_indptr(rows, dense.shape[0]), columns, dense.shape, False), dense[
-        rows, columns
-    ]
+    pattern = compressed_pattern(offsets_of_sorted(rows, shape[0]), columns, shape, False)
+    return pattern, dense[rows, columns]
 
 
 def parts_of_torch(tensor: Tensor) -> tuple[Segments, Tensor]:
@@ -54,23 +60,17 @@ def parts_of_torch(tensor: Tensor) -> tuple[Segments, Tensor]:
     return compressed_pattern(*_compressed_parts(tensor), shape, by_columns), tensor.values()
 
 
-def _copy_of(array: Any) -> Tensor:
-    return torch.as_tensor(array.copy())  # torch's own copy refuses negative strides.
-
-
 def parts_of_scipy(matrix: Any) -> tuple[Segments, Tensor]:
     if not hasattr(matrix, "tocoo"):
         raise TypeError(f"expected a SciPy sparse matrix or array, got {type(matrix).__name__}")
+    shape = checked_shape(matrix.shape)
     if matrix.format in ("csr", "csc"):
-        indices = _copy_of(matrix.indices[: matrix.nnz])
-        pattern = compressed_pattern(
-            _copy_of(matrix.indptr), indices, matrix.shape, matrix.format == "csc"
-        )
+        indices = matrix.indices[: matrix.nnz]
+        pattern = compressed_pattern(matrix.indptr, indices, shape, matrix.format == "csc")
     else:
         matrix = matrix.tocoo()
-        pattern = coordinate_pattern(_copy_of(matrix.row), _copy_of(matrix.col), matrix.shape)
-    values = _copy_of(matrix.data[: matrix.nnz])
-    return pattern, values.to(torch.get_default_dtype()) if matrix.dtype.kind in "biu" else values
+        pattern = coordinate_pattern(matrix.row, matrix.col, shape)
+    return pattern, value_tensor(matrix.data[: pattern.nnz])
 
 
 def torch_from_cells(
@@ -79,7 +79,7 @@ def torch_from_cells(
     """`cells` are sorted, distinct positions in the matrix, flattened as it is stored."""
     major, minor = shape[::-1] if by_columns else shape
     return torch.sparse_compressed_tensor(
-        _indptr(cells // max(minor, 1), major),
+        offsets_of_sorted(cells, major, minor),
         cells % max(minor, 1),
         values,
         (*shape, *values.shape[1:]),

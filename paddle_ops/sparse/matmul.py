@@ -1,4 +1,6 @@
-"""Paddle's Matrix::mul with a dense result: any mix of dense operands and one sparse one."""
+"""The product of any mix of dense and sparse operands."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +20,7 @@ from paddle_ops._core.modes import (
 from paddle_ops.segments.layout import Pooling, Segments, poolings
 from paddle_ops.sparse.matrix import SparseMatrix, as_sparse
 from paddle_ops.sparse.products import Spmm, reduce_products
+from paddle_ops.sparse.sparse_product import sparse_product
 from paddle_ops.sparse.transpose import transposed
 
 _REDUCTIONS = poolings("sum", "mean", "max", "min")
@@ -43,42 +46,70 @@ def _dense_product(a: Tensor, b: Tensor, out: Tensor | None, accumulate: bool) -
     return out.copy_(torch.addmm(out.reshape(a.shape[0], b.shape[1]), a, b).view(out.shape))
 
 
+def _sparse_by_sparse(left: SparseMatrix, right: SparseMatrix) -> SparseMatrix:
+    if left.shape[1] != right.shape[0]:
+        raise inner_size_error(left.shape[1], right.shape[0])
+    check_device("b", right.pattern.offsets, left.device)
+    a, b = to_low_precision(left.values, right.values)
+    if a is None:
+        a = torch.ones(left.nnz, dtype=None if b is None else b.dtype, device=left.device)
+        (a,) = to_low_precision(a)
+    b = a.new_ones(right.nnz) if b is None else b
+    check_floats("a.values", a, (1, 2))
+    check_like("b.values", b, a)
+    if a.dim() != b.dim():  # Values without heads serve every head.
+        heads = (a if a.dim() == 2 else b).shape[1]
+        a, b = (x if x.dim() == 2 else x[:, None].expand(-1, heads) for x in (a, b))
+    if a.shape[1:] != b.shape[1:]:
+        raise ValueError(
+            f"the head counts differ: the values have shapes {list(a.shape)} and {list(b.shape)}"
+        )
+    return SparseMatrix(*sparse_product(a, b, left.pattern, right.pattern))
+
+
 def _check_values(values: Tensor, name: str, dense: Tensor) -> None:
     if values.dtype != dense.dtype:
         raise TypeError(
             f"{name} has dtype {dense.dtype}, "
             f"expected {values.dtype} like the sparse matrix's values"
         )
-    has_heads = values.ndim == 2
-    if has_heads != (dense.ndim == 3) or (has_heads and values.shape[1] != dense.shape[1]):
+    if values.ndim == 2 and (dense.ndim != 3 or values.shape[1] != dense.shape[1]):
         raise ValueError(
             f"the head counts differ: values has shape {list(values.shape)} and {name} has "
-            f"{list(dense.shape)}; expected [nnz] with [rows, N], or [nnz, H] with [rows, H, N]"
+            f"{list(dense.shape)}; expected [nnz, H] with [rows, H, N]"
         )
 
 
-def _left_product(
+def _left_product(values: Tensor | None, dense: Tensor, pooling: int, pattern: Segments) -> Tensor:
+    """`pattern @ dense` for checked operands."""
+    dims = dense.ndim
+    if dims == 2 or (values is not None and values.ndim == 2):
+        return reduce_products(values, dense, pooling, pattern)
+    rows = dense[:, None] if dims == 1 else dense.flatten(1)
+    product = reduce_products(values, rows, pooling, pattern)
+    return product.view(product.shape[0], *dense.shape[1:])
+
+
+def _left_product_into(
+    out: Tensor,
+    accumulate: bool,
     values: Tensor | None,
     dense: Tensor,
     pooling: int,
     pattern: Segments,
-    out: Tensor | None,
-    accumulate: bool,
-) -> Tensor:
-    """`pattern @ dense` for checked operands."""
+) -> None:
     if dense.dim() == 1:
-        column = None if out is None else out[:, None]
-        product = _left_product(values, dense[:, None], pooling, pattern, column, accumulate)
-        return product.squeeze(1)
-    if out is None:
-        return reduce_products(values, dense, pooling, pattern)
+        out, dense = out[:, None], dense[:, None]
     if pooling <= Pooling.MEAN:
-        Spmm(values, dense, pooling=pooling, pattern=pattern).into(out, out.shape, accumulate)
-        return out
-    if not accumulate:
-        return out.copy_(reduce_products(values, dense, pooling, pattern))
-    values, dense = cast_all(accumulator_dtype(out.dtype), values, dense)  # To round only the sum.
-    return out.add_(reduce_products(values, dense, pooling, pattern))
+        has_heads = values is not None and values.dim() == 2
+        dense = dense if has_heads else dense.flatten(1)
+        shape = (out.shape[0], *dense.shape[1:])
+        Spmm(values, dense, pooling=pooling, pattern=pattern).into(out, shape, accumulate)
+    elif accumulate:
+        values, dense = cast_all(accumulator_dtype(out.dtype), values, dense)  # To round only once.
+        out.add_(_left_product(values, dense, pooling, pattern))
+    else:
+        out.copy_(_left_product(values, dense, pooling, pattern))
 
 
 def matmul(
@@ -90,18 +121,19 @@ def matmul(
     out: Tensor | None = None,
     accumulate: bool = False,
     reduce: str = "sum",
-) -> Tensor:
-    """Computes `a @ b`, where at most one operand is sparse.
+) -> Any:
+    """Computes `a @ b`, where either operand or both may be sparse.
 
     Args:
         a, b: `[M, K]` and `[K, N]` after the transposes. A dense operand may be a vector. With
             `values [nnz, H]` it has its heads in the middle, as in `[K, H, N]`, as has the result.
+            Values `[nnz]` serve every head.
         out: receives the result, or with `accumulate` has it added.
         reduce: how the products of a sparse row's entries combine: "sum", "mean", "max" or "min".
             An empty row gives 0, NaN propagates, and a tie sends the gradient to the first entry.
 
     Returns:
-        A dense `[M, N]`.
+        A dense `[M, N]`; or for two sparse operands, a sorted SparseMatrix without repeats.
 
     >>> m = SparseMatrix.csr([0, 2], [1, 0], None, (1, 2))
     >>> matmul(m, torch.tensor([[1.0], [10.0]]), reduce="mean")
@@ -113,10 +145,9 @@ def matmul(
     left, right = as_sparse(a), as_sparse(b)
     matrix = right if left is None else left
     if left is not None and right is not None:
-        raise TypeError(
-            "sparse x sparse is not supported. Supported are dense x dense, sparse x dense and "
-            "dense x sparse with matmul, and dense x dense on a sparse pattern with sampled_matmul."
-        )
+        if pooling != Pooling.SUM or out is not None:
+            raise ValueError("two sparse operands only support reduce='sum', and no `out`")
+        return _sparse_by_sparse(left.T if trans_a else left, right.T if trans_b else right)
     if matrix is None:
         if pooling != Pooling.SUM:
             raise ValueError(f"reduce is {reduce!r}, but two dense operands only support 'sum'")
@@ -143,12 +174,11 @@ def matmul(
         raise inner_size_error(*((dense_inner, inner) if swapped else (inner, dense_inner)))
     dense = transposed(dense) if flip_dense else dense
     if out is None:
-        result = _left_product(values, dense, pooling, pattern, None, False)
+        result = _left_product(values, dense, pooling, pattern)
         return transposed(result) if swapped else result
     shape = (pattern.shape[0], *dense.shape[1:])
     check_like("out", out, dense, shape[::-1] if swapped else shape)
     refuse_derivatives("out=", out, values, dense)
-    _left_product(
-        values, dense, pooling, pattern, out.transpose(0, -1) if swapped else out, accumulate
-    )
+    target = out.transpose(0, -1) if swapped else out
+    _left_product_into(target, accumulate, values, dense, pooling, pattern)
     return out

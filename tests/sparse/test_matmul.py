@@ -261,7 +261,7 @@ def test_bad_arguments():
     m = small_graph("csr", "cpu").pattern.with_values(exact(10))
     heads, x = m.with_values(exact(10, 2)), exact(7, 2)
     for operands, options, error, match in [
-        ((m, m.T), {}, TypeError, "sparse x sparse .* dense x dense, sparse x dense and dense x"),
+        ((m, m.T), {}, ValueError, "two sparse operands only support reduce='sum', and no `out`"),
         ((m, x[:6]), {}, ValueError, "a has 7 columns and b has 6 rows"),
         ((x, m), {}, ValueError, "a has 2 columns and b has 5 rows"),
         ((m, x), {"trans_a": True}, ValueError, "a has 5 columns and b has 7 rows"),
@@ -272,7 +272,6 @@ def test_bad_arguments():
         ((m, x.to("meta")), {}, ValueError, "b is on meta"),
         ((heads, exact(7, 3, 2)), {}, ValueError, "head counts differ"),
         ((heads, x), {}, ValueError, "head counts differ"),
-        ((m, exact(7, 3, 2)), {}, ValueError, "head counts differ"),
         ((m, x), {"reduce": "prod"}, ValueError, "'prod', expected one of sum, mean, max, min"),
         ((x.T, x), {"reduce": "max"}, ValueError, "only support 'sum'"),
         ((m, x.clone().requires_grad_()), {}, RuntimeError, "requires grad"),

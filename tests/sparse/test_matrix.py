@@ -1,4 +1,3 @@
-import dataclasses
 from functools import partial
 
 import numpy as np
@@ -129,8 +128,6 @@ class TestConversions:
         assert m.values is values and m.T.values is values
         for derived in (m.T, m.with_values(None), m.to(torch.float64)):
             assert derived.pattern.indices is m.pattern.indices
-        with pytest.raises(dataclasses.FrozenInstanceError):
-            m.values = None
 
     def test_to(self, device):
         m = small_graph("coo", "cpu").pattern.with_values(exact(10))

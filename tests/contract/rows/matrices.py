@@ -1,13 +1,46 @@
 """Sparse matrices and their products."""
 
+import torch
+
 import paddle_ops as ops
 from paddle_ops import SparseMatrix
 from tests import reference as ref
 from tests.contract.case import BOTH, Row
-from tests.contract.sample import HEADS
+from tests.contract.sample import HEADS, OTHER_INPUTS, SIZE_ARGUMENTS
 
 PRODUCT = {"flops": lambda total, width: 2 * total * width, "lowered": True}
 HEAD_PRODUCT = {"flops": lambda total, width: 2 * total * HEADS * width, "lowered": True}
+
+SIZED_BY_DATA = {"waits": True, "refuses": {"meta": "depends on the data"}}
+
+OTHER_INPUTS["pruned"] = lambda s: SparseMatrix.coo(*s.kept_cells, None, (s.height, s.width)).to(
+    s.device
+)
+SIZE_ARGUMENTS |= {"left_minor", "right_minor", "product_minor"}
+
+
+def dense_of(rows, cols, values, height, width):
+    return ref.rows_to_dense(rows * width + cols, values, height * width).view(height, width)
+
+
+def product_of_entries(values, kept, shuffled, ids, kept_cells, count, width):
+    e, f = (ids[:, None] == kept_cells[0]).nonzero().T
+    return dense_of(shuffled[e], kept_cells[1][f], values[e] * kept[f], count, width)
+
+
+def over_column_sums(values, ids, height):
+    return values / ref.rows_to_dense(ids, values, height)[ids]
+
+
+def positive(m):
+    return m.with_values(m.values.abs() + 1)
+
+
+def rearranged(m):
+    flipped = m.index_select(0, torch.arange(m.shape[0] - 1, -1, -1, device=m.device))
+    masked = flipped.masked(flipped.coordinates()[1] > 1)
+    return SparseMatrix.block_diag([masked.with_self_loops(0.0)])
+
 
 # fmt: off
 ROWS = [
@@ -31,6 +64,17 @@ ROWS = [
         lambda head_table, shuffled, ids, head_values, count:
             ref.spmm(shuffled, ids, head_values, count, head_table, "max"),
         **HEAD_PRODUCT),
+    Row("matmul-one_value_for_all_heads",
+        lambda head_table, coo, values, **out:
+            ops.matmul(coo.with_values(values), head_table, **out),
+        lambda head_table, shuffled, ids, values, count:
+            ref.spmm(shuffled, ids, values[:, None], count, head_table),
+        **HEAD_PRODUCT),
+    Row("matmul-two_sparse",
+        lambda values, kept, coo, pruned:
+            ops.matmul(coo.with_values(values), pruned.with_values(kept)).to_dense(),
+        product_of_entries,
+        lowered=True, **SIZED_BY_DATA),
     Row("matmul-dense",
         lambda x, table, **out: ops.matmul(x, table, trans_b=True, **out),
         lambda x, table: x @ table.T,
@@ -69,6 +113,27 @@ ROWS = [
         lambda table: table[table != 0],
         waits=True,
         refuses={"meta": "nonzero", "vmap": "nonzero"}),
+    Row("SparseMatrix-sum",
+        lambda x, coo: coo.with_values(x).sum(0),
+        lambda x, ids, height: ref.rows_to_dense(ids, x, height)),
+    Row("SparseMatrix-normalized",
+        lambda values, coo: positive(coo.with_values(values)).normalized("columns").values,
+        lambda values, ids, height: over_column_sums(values.abs() + 1, ids, height),
+        flops=lambda total: 4 * total, rounds=True),
+    Row("SparseMatrix-add",
+        lambda values, coo: (coo.with_values(values) * 2 + coo).to_dense(),
+        lambda values, shuffled, ids, count, height:
+            dense_of(shuffled, ids, 2 * values + 1, count, height),
+        **SIZED_BY_DATA),
+    Row("SparseMatrix-rearranged",
+        lambda values, coo: rearranged(coo.with_values(values)).to_dense(),
+        lambda values, shuffled, ids, count, height:
+            dense_of(shuffled, ids, values.where(ids > 1, 0), count, height).flip(0),
+        flops=lambda total: 2 * total, **SIZED_BY_DATA),
+    Row("scatter",
+        lambda x, ids, height: ops.scatter(x, ids, dim_size=height, reduce="max"),
+        lambda x, ids, height: ref.spmm(ids, torch.arange(len(x)), None, height, x, "max"),
+        flops=lambda total, width: 2 * total * width),
 ]
 
 # fmt: on

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from paddle_ops import SelectedRows
+from paddle_ops import SelectedRows, sequence_pool
 from tests.contract.case import Case, assert_identical
 from tests.contract.sample import LARGE
 from tests.contract.table import BY_NAME, each_row
@@ -176,6 +176,26 @@ def test_offsets_may_stay_on_the_cpu(row):
     with pytest.raises(ValueError, match=rf"{name}\[1\] is -1"):
         case()
     torch.cuda.synchronize()
+
+
+@pytest.mark.parametrize("is_pinned", [False, True])
+def test_offsets_on_the_cpu_cost_no_wait_and_may_change_after_the_call(is_pinned):
+    x, offsets, results = torch.ones(6, 4, device="cuda"), torch.tensor([0, 2, 6]), []
+
+    def prepare():
+        given = offsets.pin_memory() if is_pinned else offsets.clone()
+        return lambda: (results.append(sequence_pool(x, given)), given.zero_())
+
+    assert not waits_for_the_gpu(prepare)
+    assert results[-1][:, 0].tolist() == [2, 4]
+
+
+def test_capture_refuses_offsets_on_the_cpu():
+    x = torch.ones(6, 4, device="cuda")
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        doubled = 2 * x
+        with pytest.raises(RuntimeError, match="offsets is on the CPU during CUDA graph capture"):
+            sequence_pool(doubled, torch.tensor([0, 2, 6]))
 
 
 def spoilt(row_name, name):

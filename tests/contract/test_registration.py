@@ -7,7 +7,8 @@ import torch
 
 import paddle_ops
 from paddle_ops._core.operator import OPERATORS
-from tests.contract.recording import recorded_calls
+from tests.contract.case import Case
+from tests.contract.recording import Recorder, recorded_calls
 from tests.contract.table import BY_NAME, ROWS
 
 pytestmark = pytest.mark.wiring
@@ -36,3 +37,15 @@ def test_opcheck(name, device):
     without_tracing = ("test_schema", "test_autograd_registration", "test_faketensor")
     for args in others:
         torch.library.opcheck(OPERATORS[name].op, args, test_utils=without_tracing)
+
+
+def test_a_call_that_never_waits_can_stay_in_inductors_cuda_graphs():
+    """A tag holds for all calls of an operator, so one that can be told to wait must have it."""
+    for row in ROWS:
+        if not row.waits:
+            case = Case(row)
+            with Recorder() as recorder:
+                case()
+            for name in recorder.by_name().keys() & OPERATORS.keys():
+                is_tagged = torch.Tag.cudagraph_unsafe in OPERATORS[name].op.tags
+                assert is_tagged == ("waits" in OPERATORS[name].schema.fields), (row.name, name)

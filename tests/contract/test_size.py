@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import paddle_ops as ops
+from examples.measure import peak_bytes
 from paddle_ops import SelectedRows, SparseMatrix
 from tests.contract.case import Case
 from tests.contract.table import ROWS, each_row
@@ -63,6 +64,13 @@ def test_limits_are_refused_before_any_work():
     ):
         with pytest.raises(ValueError, match=f"limit.* {too_many - 1}"):
             attempt()
+
+
+def test_a_softmax_over_columns_takes_memory_for_the_entries_alone(device):
+    rows, columns = torch.tensor([[0, 1, 1], [5, 5, 2 * 10**8 - 1]], device=device)
+    matrix = SparseMatrix.coo(rows, columns, torch.zeros(3, device=device), (2, 2 * 10**8))
+    assert peak_bytes(lambda: ops.sparse_softmax(matrix, dim=0), device) < 2**20
+    assert ops.sparse_softmax(matrix, dim=0).values.tolist() == [0.5, 0.5, 1]
 
 
 class _Mallinfo(ctypes.Structure):

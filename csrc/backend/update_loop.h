@@ -1,8 +1,8 @@
-// The current back end's update_segments.
+// The current back end's update_with_sums.
 #pragma once
 
 #ifdef __CUDACC__
-#include "cuda/segment_loop.cuh"
+#include "cuda/update_loop.cuh"
 #else
 #include "cpu/update_loop.h"
 #endif

@@ -5,6 +5,7 @@
 // only so many instructions ahead for them, so every instruction in this loop costs bandwidth.
 #pragma once
 
+#include "core/config.h"
 #include "cpu/segment_loop.h"
 
 namespace paddle_ops {
@@ -56,30 +57,15 @@ struct SumOnDemand : Team<T> {
   }
 };
 
-// With `kColumns`, the gather has indices and the epilogue is plain. Saying so drops their tests.
-template <class T, int kColumns, class Epilogue>
+template <class T, class Epilogue>
 [[gnu::flatten]] void update_short_segments(const Block& block, const Gather& gather,
                                             const Epilogue& epilogue) {
   // Copies cannot alias the stores, so they stay in registers.
-  const Epilogue local = kColumns ? epilogue.as_plain() : epilogue;
+  const Epilogue local = epilogue;
   const Gather terms = gather;
-  if (kColumns && !terms.rows) __builtin_unreachable();
   for (int64_t s = block.first, last = block.last; s < last; ++s) {
     const Segment segment = terms.segments[s];
-    if (segment.length() > 0)
-      local(segment, SumOnDemand<T, kColumns, Epilogue>{{}, terms, local, segment});
-  }
-}
-
-// The version that takes the fewest walks.
-template <class T, int kColumns = 8 * Team<T>::kLanes, class Epilogue>
-auto choose_update(const Gather& gather, const Epilogue& epilogue) {
-  if constexpr (kColumns == Team<T>::kLanes) {
-    return update_short_segments<T, 0, Epilogue>;
-  } else {
-    return gather.rows && epilogue.is_plain() && gather.source.width % kColumns == 0
-               ? update_short_segments<T, kColumns, Epilogue>
-               : choose_update<T, kColumns / 2>(gather, epilogue);
+    local(segment, SumOnDemand<T, 0, Epilogue>{{}, terms, local, segment});
   }
 }
 
@@ -100,14 +86,14 @@ struct Prefetching {
 
 // Calls epilogue(segment, sum) for every segment. The gather has checked indices and no weights.
 template <class T, class Epilogue>
-void update_segments(Call& call, const Gather& gather, const Epilogue& epilogue) {
+void update_with_sums(Call& call, const Gather& gather, const Epilogue& epilogue) {
   const int64_t width = gather.source.width;
   // Columns that fill no register would each take another walk over the entries.
-  if (width == 0 || width % Team<T>::kLanes) {
+  if (width == 0 || width % Team<T>::kLanes || gather.order || chosen("ordinary", 0)) {
     const Prefetching<T, Epilogue> prefetching{epilogue, gather.segments.count};
     return reduce_segments<T, Reduction::kSum>(call, gather, prefetching);
   }
-  const auto update_short = choose_update<T>(gather, epilogue);
+  const auto update_short = update_short_segments<T, Epilogue>;
   const auto finish = [&](const Block& block, int64_t, int64_t) {
     if (!block.values) return update_short(block, gather, epilogue);
     const Reduced<T, Reduction::kSum> long_sum{{}, block.values.row<Acc<T>>(0), {}, 0, width};

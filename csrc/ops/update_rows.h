@@ -6,7 +6,7 @@
 #include <tuple>
 
 #include "backend/update_loop.h"
-#include "ops/pattern.h"
+#include "ops/terms.h"
 #include "ops/update_rules.h"
 
 namespace paddle_ops {
@@ -17,8 +17,8 @@ struct UpdateRow {
   static constexpr bool kIsRowwise = std::is_same_v<Rule, RowwiseAdagrad<A>>;
   Rule rule;
   Matrix table;
-  IndexList<int64_t> rows;  // The table row of each segment.
-  A sign, l2, shrink;       // g = sign * g + l2 * p, then p *= shrink.
+  const int64_t* rows;  // The table row of each segment.
+  A scale, l2, shrink;  // g = scale * g + l2 * p, then p *= shrink.
   bool rounds_stochastically;
   uint64_t noise_key;
 
@@ -28,7 +28,7 @@ struct UpdateRow {
   KERNEL_INLINE void apply(int64_t row, const Gradient& gradient) const {
     T* to = table.row<T>(row);
     const auto regularized = [&](const auto& g, const auto& p) {
-      return l2 != 0 ? g * sign + p * l2 : g * sign;
+      return l2 != 0 ? g * scale + p * l2 : g * scale;
     };
     const auto step_with = [&](const auto& row_rule) LAMBDA_INLINE {
       gradient.for_each([&]<int N>(int64_t c, const Vec<A, N>& g) LAMBDA_INLINE {
@@ -55,15 +55,8 @@ struct UpdateRow {
 
   template <class Row>
   KERNEL_INLINE void operator()(const Segment& segment, const Row& merged) const {
-    if (segment.length() > 0) apply<false>(rows[segment.index], merged);
-  }
-
-  // The common options as constants, with which the compiler drops their tests from the loop.
-  KERNEL_INLINE bool is_plain() const { return sign == 1 && l2 == 0 && !rounds_stochastically; }
-  KERNEL_INLINE UpdateRow as_plain() const {
-    UpdateRow plain = *this;
-    plain.sign = 1, plain.l2 = 0, plain.rounds_stochastically = false;
-    return plain;
+    const int64_t row = rows[segment.index];
+    if (!kOnGpu || row < table.rows) apply<false>(row, merged);
   }
 
   // What a segment's update will touch.
@@ -74,14 +67,13 @@ struct UpdateRow {
     KERNEL_INLINE void prefetch_line(int64_t c) const {
       prefetch<1, Prefetch::kToL2>(of_table, c);
       UNROLL for (const A* state : of_states) {
-        if (!std::is_same_v<Rule, Sgd<A>> || state)
-          prefetch<1, Prefetch::kToL2>(state, kIsRowwise ? 0 : c);
+        if (state) prefetch<1, Prefetch::kToL2>(state, kIsRowwise ? 0 : c);
       }
     }
   };
 
   KERNEL_INLINE Rows rows_of(int64_t segment) const {
-    const int64_t row = rows.data[segment];
+    const int64_t row = rows[segment];
     const auto of = [&](auto... states) {
       return Rows{in_register(table.row<T>(row)), {in_register(states.template row<A>(row))...}};
     };
@@ -107,7 +99,7 @@ struct UpdateUntouched {
 
   template <class AnyTeam>
   KERNEL_INLINE void operator()(const AnyTeam& team, int64_t begin, int64_t end) const {
-    const int64_t* touched = update.rows.data;
+    const int64_t* touched = update.rows;
     int64_t next = first_where(0, touched_count, [&](int64_t i) { return touched[i] >= begin; });
     for (int64_t row = begin; row < end; ++row) {
       if (next < touched_count && touched[next] == row) {
@@ -119,19 +111,22 @@ struct UpdateUntouched {
   }
 };
 
-// The arguments that all rules share. `rows`, `offsets` and `order` come from group_rows.
+// `Options` in rows/update.py describes the fields.
+struct StepOptions {
+  using Fields = std::tuple<double, double, bool, std::optional<int64_t>>;
+  double scale, weight_decay;
+  bool lazy;
+  std::optional<int64_t> noise_key;
+};
+
+// A call that sorts a gradient's terms, sums them and updates the table.
 class Update : public Call {
  public:
-  Update(const Tensor& table, const Tensor& values, const Tensor& rows, const Tensor& offsets,
-         const OptionalTensor& order)
-      : Call(table), table_(output("the parameter", table)) {
-    const Matrix source = input("the gradient", values);
-    gather_ = make_gather(
-        source, {segments("offsets", offsets, source.rows), this->order(order, source.rows)});
-    require(gather_.source.width == table_.width, "the gradient has width ", gather_.source.width,
-            ", expected ", table_.width);
-    rows_ = indices<int64_t>("rows", rows, gather_.segments.count, table_.rows);
-  }
+  Update(const Tensor& table, const Terms& terms, const StepOptions& options)
+      : Call(table),
+        table_(output("the parameter", table)),
+        sorted_(sort_terms(*this, terms, table_)),
+        options_(options) {}
 
   Matrix state(const char* name, const OptionalTensor& tensor) {
     return output(name, tensor, {table_.rows, table_.width, accumulator_dtype()});
@@ -142,70 +137,75 @@ class Update : public Call {
             1};
   }
 
-  struct Options {
-    bool lazy, maximize;
-    std::optional<int64_t> noise_key;
-    double l2, shrink = 1;
-  };
-
+  // Weight decay adds to the gradient, unless it has a `decoupled_lr` of its own.
   template <class T, class Rule>
-  void run(const Rule& rule, const Options& options) {
+  void run(const Rule& rule, std::optional<double> decoupled_lr = {}) {
     using A = Acc<T>;
     const UpdateRow<T, Rule> update{rule,
                                     table_,
-                                    rows_,
-                                    A(options.maximize ? -1 : 1),
-                                    A(options.l2),
-                                    A(options.shrink),
-                                    options.noise_key.has_value(),
-                                    uint64_t(options.noise_key.value_or(0))};
-    update_segments<T>(*this, gather_, update);
-    if (!options.lazy && (update.decays() || rule.coasts())) {
+                                    sorted_.rows,
+                                    A(options_.scale * sorted_.scale),
+                                    A(decoupled_lr ? 0 : options_.weight_decay),
+                                    A(decoupled_lr ? 1 - *decoupled_lr * options_.weight_decay : 1),
+                                    options_.noise_key.has_value(),
+                                    uint64_t(options_.noise_key.value_or(0))};
+    update_with_sums<T>(*this, sorted_.gather, update);
+    if (!options_.lazy && (update.decays() || rule.coasts())) {
       for_rows<T>({table_.rows, table_.width, 2, kStrip},
-                  UpdateUntouched<T, Rule>{update, gather_.segments.count});
+                  UpdateUntouched<T, Rule>{update, sorted_.gather.segments.count});
     }
   }
 
  private:
   Matrix table_;
-  Gather gather_;
-  IndexList<int64_t> rows_;
+  SortedTerms sorted_;
+  StepOptions options_;
 };
 
-inline void sgd_step(const Tensor& table, const Tensor& values, const Tensor& rows,
-                     const Tensor& offsets, const OptionalTensor& order, bool lazy, bool maximize,
-                     std::optional<int64_t> noise_key, double lr, double weight_decay,
+inline void sgd_step(const Tensor& table, const Terms& terms, const StepOptions& options, double lr,
                      const OptionalTensor& momentum_buffer, double momentum, double dampening,
                      bool nesterov) {
-  Update update(table, values, rows, offsets, order);
+  Update update(table, terms, options);
   const Matrix velocity = update.state("momentum_buffer", momentum_buffer);
   update.dispatch([&]<class T>() {
     using A = Acc<T>;
-    update.run<T>(Sgd<A>{velocity, A(lr), A(momentum), A(1 - dampening), nesterov},
-                  {lazy, maximize, noise_key, weight_decay});
+    update.run<T>(Sgd<A>{velocity, A(lr), A(momentum), A(1 - dampening), nesterov});
   });
 }
 
-inline void adagrad_step(const Tensor& table, const Tensor& values, const Tensor& rows,
-                         const Tensor& offsets, const OptionalTensor& order, bool lazy,
-                         bool maximize, std::optional<int64_t> noise_key, double lr,
-                         double weight_decay, const Tensor& sum, double eps, bool rowwise) {
-  Update update(table, values, rows, offsets, order);
+inline void adagrad_step(const Tensor& table, const Terms& terms, const StepOptions& options,
+                         double lr, const Tensor& sum, double eps, bool rowwise) {
+  Update update(table, terms, options);
   const Matrix squares = rowwise ? update.state_per_row("sum", sum) : update.state("sum", sum);
-  const Update::Options options{lazy, maximize, noise_key, weight_decay};
   update.dispatch([&]<class T>() {
     using A = Acc<T>;
-    if (rowwise) return update.run<T>(RowwiseAdagrad<A>{squares, A(lr), A(eps)}, options);
-    update.run<T>(Adagrad<A>{squares, A(lr), A(eps)}, options);
+    if (rowwise) return update.run<T>(RowwiseAdagrad<A>{squares, A(lr), A(eps)});
+    update.run<T>(RootOfSquares<A>{squares, A(lr), A(eps)});
   });
 }
 
-inline void adam_step(const Tensor& table, const Tensor& values, const Tensor& rows,
-                      const Tensor& offsets, const OptionalTensor& order, bool lazy, bool maximize,
-                      std::optional<int64_t> noise_key, double lr, double weight_decay,
-                      const Tensor& exp_avg, const Tensor& exp_avg_sq, double beta1, double beta2,
-                      double eps, double step, bool decoupled) {
-  Update update(table, values, rows, offsets, order);
+inline void rmsprop_step(const Tensor& table, const Terms& terms, const StepOptions& options,
+                         double lr, const Tensor& square_avg, const OptionalTensor& grad_avg,
+                         const OptionalTensor& momentum_buffer, double alpha, double momentum,
+                         double eps, bool paddle_formula) {
+  Update update(table, terms, options);
+  const Matrix squares = update.state("square_avg", square_avg),
+               mean = update.state("grad_avg", grad_avg),
+               velocity = update.state("momentum_buffer", momentum_buffer);
+  update.dispatch([&]<class T>() {
+    using A = Acc<T>;
+    RootOfSquares<A> rule{squares,      A(lr), A(eps),   A(alpha),
+                          A(1 - alpha), mean,  velocity, A(momentum)};
+    if (paddle_formula)
+      std::swap(rule.eps, rule.eps_in_root), std::swap(rule.lr, rule.lr_in_velocity);
+    update.run<T>(rule);
+  });
+}
+
+inline void adam_step(const Tensor& table, const Terms& terms, const StepOptions& options,
+                      double lr, const Tensor& exp_avg, const Tensor& exp_avg_sq, double beta1,
+                      double beta2, double eps, double step, bool decoupled) {
+  Update update(table, terms, options);
   const Matrix mean = update.state("exp_avg", exp_avg),
                square = update.state("exp_avg_sq", exp_avg_sq);
   const double step_size = lr / (1 - std::pow(beta1, step));
@@ -214,24 +214,27 @@ inline void adam_step(const Tensor& table, const Tensor& values, const Tensor& r
     using A = Acc<T>;
     update.run<T>(Adam<A>{mean, square, A(step_size), A(1 - beta1), A(beta2), A(1 - beta2),
                           A(root_correction), A(eps)},
-                  {lazy, maximize, noise_key, decoupled ? 0 : weight_decay,
-                   decoupled ? 1 - lr * weight_decay : 1});
+                  decoupled ? std::optional(lr) : std::nullopt);
   });
 }
 
 PADDLE_OPS_ENTRIES(update_rows) {
-  const std::string common =
-      "(Tensor(a!) table, Tensor values, Tensor rows, Tensor offsets, Tensor? order, bool lazy, "
-      "bool maximize, int? noise_key, float lr, float weight_decay, ";
-  entries.add<&sgd_step>("sgd_step", common +
-                                         "Tensor(b!)? momentum_buffer, float momentum, "
-                                         "float dampening, bool nesterov) -> ()");
-  entries.add<&adagrad_step>("adagrad_step",
-                             common + "Tensor(b!) sum, float eps, bool rowwise) -> ()");
+  const auto step = [](const char* rule) {
+    return "(Tensor(a!) table, " + kTerms +
+           ", float scale, float weight_decay, bool lazy, int? noise_key, float lr, " + rule +
+           ") -> ()";
+  };
+  entries.add<&sgd_step>(
+      "sgd_step",
+      step("Tensor(b!)? momentum_buffer, float momentum, float dampening, bool nesterov"));
+  entries.add<&adagrad_step>("adagrad_step", step("Tensor(b!) sum, float eps, bool rowwise"));
+  entries.add<&rmsprop_step>(
+      "rmsprop_step",
+      step("Tensor(b!) square_avg, Tensor(c!)? grad_avg, Tensor(d!)? momentum_buffer, float alpha, "
+           "float momentum, float eps, bool paddle_formula"));
   entries.add<&adam_step>("adam_step",
-                          common +
-                              "Tensor(b!) exp_avg, Tensor(c!) exp_avg_sq, float beta1, "
-                              "float beta2, float eps, float step, bool decoupled) -> ()");
+                          step("Tensor(b!) exp_avg, Tensor(c!) exp_avg_sq, float beta1, "
+                               "float beta2, float eps, float step, bool decoupled"));
 }
 
 }  // namespace paddle_ops

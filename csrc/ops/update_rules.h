@@ -41,27 +41,47 @@ struct Sgd {
   KERNEL_INLINE std::array<Matrix, 1> states() const { return {velocity}; }
 };
 
+// Divides the gradient by the root of its past squares. That is RMSprop, or Adagrad if they `keep`
+// their whole weight and there is no other state.
 template <class A>
-struct Adagrad {
+struct RootOfSquares {
   Matrix squares;
-  A lr, eps;
+  A lr, eps, keep = 1, share = 1;
+  Matrix mean, velocity;
+  A momentum = 0;
+  A eps_in_root = 0, lr_in_velocity = 1;  // Paddle has its eps and lr in these places.
 
-  bool coasts() const { return false; }
+  bool coasts() const { return keep != 1 || velocity; }
 
   template <int N>
-  KERNEL_INLINE bool is_at_rest(int64_t, int64_t) const {
-    return true;
+  KERNEL_INLINE bool is_at_rest(int64_t row, int64_t c) const {
+    const auto rests = [&](const Matrix& state) {
+      return !state || is_zero(load<N>(state.row<A>(row) + c));
+    };
+    return rests(squares) && rests(mean) && rests(velocity);
   }
 
   template <int N>
   KERNEL_INLINE Vec<A, N> step(const Vec<A, N>& p, const Vec<A, N>& g, int64_t row,
                                int64_t c) const {
-    const Vec<A, N> sum = load<N>(squares.row<A>(row) + c) + g * g;
-    store(squares.row<A>(row) + c, sum);
-    return p - g / (square_root(sum) + eps) * lr;
+    Vec<A, N> square = load<N>(squares.row<A>(row) + c) * keep + g * share * g;
+    store(squares.row<A>(row) + c, square);
+    if (mean) {
+      Vec<A, N> m = load<N>(mean.row<A>(row) + c);
+      m = m + (g - m) * share;
+      store(mean.row<A>(row) + c, m);
+      // Where the gradient stays the same, rounding can take the variance below zero.
+      square = Larger{}(square - m * m, Vec<A, N>{});
+    }
+    Vec<A, N> change = g / (square_root(square + eps_in_root) + eps) * lr_in_velocity;
+    if (velocity) {
+      change = load<N>(velocity.row<A>(row) + c) * momentum + change;
+      store(velocity.row<A>(row) + c, change);
+    }
+    return p - change * lr;
   }
 
-  KERNEL_INLINE std::array<Matrix, 1> states() const { return {squares}; }
+  KERNEL_INLINE std::array<Matrix, 3> states() const { return {squares, mean, velocity}; }
 };
 
 // One accumulator per row, of the mean squared gradient. Within a row it is plain SGD.
@@ -75,9 +95,8 @@ struct RowwiseAdagrad {
   template <class AnyTeam>
   KERNEL_INLINE Sgd<A> for_row(const AnyTeam& team, int64_t row, A lane_squares,
                                int64_t width) const {
-    // Read before `total`, at which the team meets, and written after it.
-    const A before = *squares.row<A>(row);
-    const A sum = before + team.total(lane_squares) / A(width);
+    // Only the leader touches the accumulator, since a shuffle does not order memory accesses.
+    const A sum = team.total((team.leads() ? *squares.row<A>(row) : 0) + lane_squares / A(width));
     if (team.leads()) *squares.row<A>(row) = sum;
     return {{}, lr / (std::sqrt(sum) + eps), 0, 1, false};
   }

@@ -3,10 +3,11 @@
 import sys
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch._C import DispatchKey, DispatchKeySet, _functorch
+from torch._C._dynamo import eval_frame
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch._prims_common import is_contiguous_or_false
 from torch._subclasses.fake_tensor import is_fake
@@ -30,6 +31,11 @@ without_dynamo = torch._disable_dynamo
 assert_async = torch._assert_async
 register_flatten_spec = fx_pytree.register_pytree_flatten_spec
 SingleLevelFunction = torch.autograd.function._SingleLevelFunction
+no_torch_function = torch._C._disabled_torch_function_impl
+no_torch_dispatch = torch._C._DisableTorchDispatch
+backward_pass_id = torch._C._current_graph_task_id
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def has_dual_level() -> bool:
@@ -77,3 +83,24 @@ def call_below_autograd(op: Any, keys: DispatchKeySet, *args: Any) -> Any:
 
 def current_raw_stream(device: torch.device) -> int:
     return torch._C._cuda_getCurrentRawStream(device.index)
+
+
+def compiled_only_inline(function: Function) -> Function:
+    """After a graph break inside `function`, Dynamo would compile it anew for every shape."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return function
+
+
+def is_accumulating() -> bool:
+    """In a leaf's hook: whether this is `backward()`, as opposed to `torch.autograd.grad`."""
+    try:
+        return torch._C._will_engine_execute_node(torch._C._current_autograd_node())
+    except RuntimeError:
+        return False
+
+
+def averaged_by_running_ddp(param: torch.Tensor) -> bool:
+    """Whether this is the forward pass of a DistributedDataParallel that looks after `param`."""
+    ddp = torch.nn.parallel.DistributedDataParallel._active_ddp_module
+    return ddp is not None and any(other is param for other in ddp._module_parameters)

@@ -15,6 +15,7 @@ from paddle_ops._core.checks import accumulator_dtype
 from paddle_ops.distributed.exchange import Exchange
 from paddle_ops.distributed.reduce import sum_over_ranks
 from paddle_ops.rows.gradients import as_selected_rows
+from paddle_ops.rows.receivers import updated_in_backward
 from paddle_ops.rows.selected_rows import SelectedRows
 
 # What a rank reports in place of a row count or a fingerprint.
@@ -67,6 +68,11 @@ class Replicas:
         for name in names:
             if self._current(name) is not self.tables[name]:
                 raise ValueError(f"the model's {name} was replaced; create a new TableSync")
+            if updated_in_backward(self.tables[name]):
+                raise RuntimeError(
+                    f"{name} is updated in the backward pass, so TableSync has no gradient to "
+                    "average and the ranks drift apart; remove the handle, or use shard_tables"
+                )
 
     def _exchange(self, slots: int) -> Exchange:
         return Exchange(self.group, list(self.tables.values()), slots)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from paddle_ops._core.checks import choose
+from paddle_ops._core.torch_private import compiled_only_inline
 from paddle_ops.nn.parameters import Device
 from paddle_ops.rows.pages import prefer_huge_pages
 from paddle_ops.sparse.bag import MODES, embedding_bag
@@ -58,6 +59,12 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
 
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+    ) -> Tensor:
+        return self._pool(input, offsets, per_sample_weights)
+
+    @compiled_only_inline
+    def _pool(
+        self, input: Tensor, offsets: Tensor | None, per_sample_weights: Tensor | None
     ) -> Tensor:
         self._check_options()
         return embedding_bag(

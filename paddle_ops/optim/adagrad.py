@@ -10,14 +10,13 @@ from paddle_ops._core.checks import accumulator_dtype
 from paddle_ops.optim.optimizer import (
     Group,
     RowSparseOptimizer,
-    Rule,
     State,
     count_step,
     new_step_count,
 )
 from paddle_ops.rows.pages import new_state
 from paddle_ops.rows.shards import one_per_row
-from paddle_ops.rows.update import adagrad_out
+from paddle_ops.rows.update import AdagradRule
 
 
 class Adagrad(RowSparseOptimizer, torch.optim.Adagrad):
@@ -75,8 +74,10 @@ class Adagrad(RowSparseOptimizer, torch.optim.Adagrad):
     def _needs_kernel(self, group: Group, param: Tensor, grad: Tensor) -> bool:
         return (group["rowwise"] and param.dim() > 1) or super()._needs_kernel(group, param, grad)
 
-    def _advance(self, group: Group, param: Tensor, state: State) -> Rule:
+    def _advance(self, group: Group, param: Tensor, state: State) -> AdagradRule:
         if not state:
             state.update(self._new_state(group, param))
         lr = float(group["lr"]) / (1 + (count_step(state) - 1) * group["lr_decay"])
-        return Rule(adagrad_out, lr, (state["sum"], float(group["eps"]), bool(group["rowwise"])))
+        return AdagradRule(
+            lr, state["sum"], eps=float(group["eps"]), rowwise=bool(group["rowwise"])
+        )

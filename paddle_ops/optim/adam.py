@@ -10,13 +10,12 @@ from paddle_ops._core.checks import accumulator_dtype
 from paddle_ops.optim.optimizer import (
     Group,
     RowSparseOptimizer,
-    Rule,
     State,
     count_step,
     new_step_count,
 )
 from paddle_ops.rows.pages import new_state
-from paddle_ops.rows.update import adam_out
+from paddle_ops.rows.update import AdamRule
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -52,16 +51,21 @@ class Adam(RowSparseOptimizer, torch.optim.Adam):
             params, args, kwargs, lazy=lazy, stochastic_rounding=stochastic_rounding, seed=seed
         )
 
-    def _advance(self, group: Group, param: Tensor, state: State) -> Rule:
+    def _advance(self, group: Group, param: Tensor, state: State) -> AdamRule:
         if not state:
             dtype = accumulator_dtype(param.dtype)
             moments = {name: new_state(param, 0, dtype) for name in _MOMENTS}
             state.update(step=new_step_count(), **moments)
-        beta1, beta2 = map(float, group["betas"])
-        numbers = beta1, beta2, float(group["eps"]), count_step(state)
-        decoupled = bool(group["decoupled_weight_decay"])
-        arguments = state["exp_avg"], state["exp_avg_sq"], *numbers, decoupled
-        return Rule(adam_out, float(group["lr"]), arguments)
+        return AdamRule(
+            lr=float(group["lr"]),
+            exp_avg=state["exp_avg"],
+            exp_avg_sq=state["exp_avg_sq"],
+            beta1=float(group["betas"][0]),
+            beta2=float(group["betas"][1]),
+            eps=float(group["eps"]),
+            step=count_step(state),
+            decoupled=bool(group["decoupled_weight_decay"]),
+        )
 
 
 class AdamW(Adam, torch.optim.AdamW):

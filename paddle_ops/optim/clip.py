@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from paddle_ops._core.checks import HALVES, accumulator_dtype
+from paddle_ops.rows.receivers import RECEIVERS, updated_in_backward
 from paddle_ops.rows.selected_rows import SelectedRows
 from paddle_ops.rows.shards import (
     local_gradient,
@@ -17,6 +18,7 @@ from paddle_ops.rows.shards import (
     splitting_groups,
     with_final_gradients,
 )
+from paddle_ops.rows.sparse_sums import as_sparse
 
 
 def _merged(grad: Tensor) -> tuple[Tensor, Tensor]:
@@ -34,6 +36,9 @@ def _listed(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
     if isinstance(parameters, Iterator) and not listed:
         # The levels are this function, its caller, no_grad's wrapper and the user's code.
         warnings.warn("`parameters` is an empty generator, so nothing is clipped", stacklevel=4)
+    for param in listed:
+        if updated_in_backward(param):
+            RECEIVERS[id(param)].refuse("clipping needs its gradient; pass the other parameters")
     return listed
 
 
@@ -45,19 +50,12 @@ def _plain_gradients(params: list[Tensor]) -> Iterator[list[Tensor]]:
         grad = local_gradient(param)
         if grad.is_sparse:
             indices, values = _merged(grad)
-            sparse.append((param, grad.dtype, indices, values))
+            sparse.append((param, indices, values, grad.dtype, grad._nnz()))
             grad = values
         grads.append(grad)
     yield grads
-    for param, dtype, indices, values in sparse:
-        param.grad = torch.sparse_coo_tensor(
-            indices,
-            values.to(dtype),
-            param.shape,
-            device=values.device,
-            check_invariants=False,
-            is_coalesced=True,
-        )
+    for param, indices, values, dtype, count in sparse:
+        param.grad = as_sparse(indices, values, param.shape, dtype, count)
 
 
 def _holding(grad: Tensor) -> Tensor:

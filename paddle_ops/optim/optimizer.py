@@ -4,7 +4,7 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Callable
 from copy import deepcopy
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -12,23 +12,15 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from paddle_ops._core.checks import HALVES, accumulator_dtype, as_int, check_shape
-from paddle_ops.rows.gradients import as_selected_rows, grouped_gradient
+from paddle_ops.rows.gradients import as_selected_rows, gradient_terms
+from paddle_ops.rows.receivers import RECEIVERS
 from paddle_ops.rows.shards import is_dtensor, local, local_gradient, splitting_groups
-from paddle_ops.rows.update import update_table
-from paddle_ops.segments.group import Groups
+from paddle_ops.rows.update import Options, Rule, Terms, update_table
 
 Group = dict[str, Any]
 State = dict[str, Any]
 
-_KIND_OF_OPTION = {"dampening": "SGD", "lr_decay": "Adagrad", "betas": "Adam"}
-
-
-class Rule(NamedTuple):
-    """A kernel of rows/update.py, its learning rate, and the arguments that only it takes."""
-
-    kernel: Callable[..., None]
-    lr: float
-    arguments: tuple[Any, ...]
+_KIND_OF_OPTION = {"dampening": "SGD", "lr_decay": "Adagrad", "betas": "Adam", "alpha": "RMSprop"}
 
 
 def new_step_count() -> Tensor:
@@ -66,8 +58,37 @@ class RowSparseOptimizer(Optimizer):
         # torch checks its arguments on an empty group, so that it allocates no state.
         super().__init__([{"params": []}], *args, **kwargs)
         Optimizer.__init__(self, params, self.defaults | options)
-        # Our kernels do not unscale, so GradScaler has to, even with fused=True.
-        self._step_supports_amp_scaling = False
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """GradScaler asks this at each step. Our kernels do not unscale, even with fused=True."""
+        for _, table in self._tables_in_backward():
+            if not table.is_scaled:
+                table.refuse(
+                    "a GradScaler steps its optimizer, so it has got a scaled gradient; pass the "
+                    "scaler as update_in_backward(..., scaler=scaler)"
+                )
+        return False
+
+    @_step_supports_amp_scaling.setter
+    def _step_supports_amp_scaling(self, _: bool) -> None:
+        """torch's constructors set it for fused=True."""
+
+    def _tables_in_backward(self) -> list[tuple[Group, Any]]:
+        return [
+            (group, RECEIVERS[id(param)])
+            for group in (self.param_groups if RECEIVERS else ())
+            for param in group["params"]
+            if id(param) in RECEIVERS
+        ]
+
+    def _find(self, param: Tensor) -> tuple[Group, int]:
+        """The parameter's group, and its number among all parameters."""
+        pairs = ((group, other) for group in self.param_groups for other in group["params"])
+        for index, (group, other) in enumerate(pairs):
+            if other is param:
+                return group, index
+        raise RuntimeError("a table that is updated in the backward pass has left its optimizer")
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict):
@@ -94,6 +115,11 @@ class RowSparseOptimizer(Optimizer):
     @torch._disable_dynamo
     def _update(self) -> None:
         fused, dense_groups, index = [], [], 0
+        tables = self._tables_in_backward()
+        # For all tables first, so that the next backward pass can update them even if this raises.
+        used = [table.start_step() for _, table in tables]
+        for (group, table), options in zip(tables, used):
+            table.finish_step(self, group, options)
         with torch.set_grad_enabled(self.defaults["differentiable"]):
             for group in self.param_groups:
                 dense = []
@@ -102,8 +128,8 @@ class RowSparseOptimizer(Optimizer):
                         self._check_state_shapes(group, param)
                     if param.grad is not None and self._needs_kernel(group, param, param.grad):
                         self._check_supported(group, param)
-                        gradient = grouped_gradient(local(param), local_gradient(param))
-                        fused.append((group, param, index, *gradient))
+                        terms = gradient_terms(local(param), local_gradient(param))
+                        fused.append((group, param, index, terms))
                     elif param.grad is not None:
                         dense.append(param)
                     index += 1
@@ -126,8 +152,8 @@ class RowSparseOptimizer(Optimizer):
             refused.append("CUDA graph capture")
         if refused:
             raise NotImplementedError(
-                f"{refused[0]} is not supported with sparse gradients, stochastic rounding or "
-                "row-wise Adagrad"
+                f"{refused[0]} is not supported with sparse gradients, stochastic rounding, "
+                "row-wise Adagrad or paddle_formula"
             )
 
     def _follow(self, param: Tensor, state: State) -> State:
@@ -142,21 +168,24 @@ class RowSparseOptimizer(Optimizer):
         return {name: state[name] for name in self._buffers if state.get(name) is not None}
 
     def _update_with_kernel(
-        self, group: Group, param: Tensor, index: int, values: Tensor, groups: Groups
+        self, group: Group, param: Tensor, index: int, terms: Terms, scale: float = 1.0
     ) -> None:
         state = self._follow(param, self.state[param])
-        kernel, lr, arguments = self._advance(group, param, state)
+        rule = self._advance(group, param, state)
         is_noisy = _rounds_stochastically(group, param)
-        noise_key = _next_noise_key(group["seed"], index, param, state) if is_noisy else None
-        common = bool(group["lazy"]), bool(group["maximize"]), noise_key, lr
+        options = Options(
+            scale=-scale if group["maximize"] else scale,
+            weight_decay=float(group["weight_decay"]),
+            lazy=bool(group["lazy"]),
+            noise_key=_next_noise_key(group["seed"], index, param, state) if is_noisy else None,
+        )
         if is_dtensor(param):
             torch.autograd.graph.increment_version(param)
-            param, arguments = local(param), tuple(map(local, arguments))
+            param, rule = local(param), rule._make(map(local, rule))
         if param.dim() == 0:
             param = param[None]
-            arguments = tuple(x[None] if isinstance(x, Tensor) else x for x in arguments)
-        weight_decay = float(group["weight_decay"])
-        update_table(kernel, param, values, groups, *common, weight_decay, *arguments)
+            rule = rule._make(x[None] if isinstance(x, Tensor) else x for x in rule)
+        update_table(param, terms, options, rule)
 
     def _update_with_torch(self, groups: list[Group]) -> None:
         """Runs torch's step on a twin that lists only these groups, with halves as float32."""
@@ -168,7 +197,7 @@ class RowSparseOptimizer(Optimizer):
                 wide = group["params"][i] = _widened(param)
                 pairs.append((param, wide))
                 state = twin.state[wide] = self._follow(param, self.state.get(param, {}))
-                if group["fused"] and "step" in state:
+                if group.get("fused") and "step" in state:
                     state["step"] = state["step"].to(param.device)
         step: Any = super(RowSparseOptimizer, type(self)).step
         # torch wraps a class's step in the hooks once that class has an instance. Ours ran them.

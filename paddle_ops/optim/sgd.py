@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from paddle_ops._core.checks import accumulator_dtype
-from paddle_ops.optim.optimizer import Group, RowSparseOptimizer, Rule, State
+from paddle_ops.optim.optimizer import Group, RowSparseOptimizer, State
 from paddle_ops.rows.pages import new_state
-from paddle_ops.rows.update import sgd_out
+from paddle_ops.rows.update import SgdRule
 
 
 class SGD(RowSparseOptimizer, torch.optim.SGD):
@@ -51,11 +51,15 @@ class SGD(RowSparseOptimizer, torch.optim.SGD):
             saved["state"] = {key: {} for key in keys} | saved["state"]
         return saved
 
-    def _advance(self, group: Group, param: Tensor, state: State) -> Rule:
+    def _advance(self, group: Group, param: Tensor, state: State) -> SgdRule:
         momentum, dampening = float(group["momentum"]), float(group["dampening"])
         if momentum and state.get("momentum_buffer") is None:
             state["momentum_buffer"] = new_state(param, 0, accumulator_dtype(param.dtype))
             dampening = 0.0  # torch starts the buffer at the whole gradient.
-        buffer = state["momentum_buffer"] if momentum else None
-        arguments = buffer, momentum, dampening, bool(group["nesterov"])
-        return Rule(sgd_out, float(group["lr"]), arguments)
+        return SgdRule(
+            lr=float(group["lr"]),
+            momentum_buffer=state["momentum_buffer"] if momentum else None,
+            momentum=momentum,
+            dampening=dampening,
+            nesterov=bool(group["nesterov"]),
+        )

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from paddle_ops._core.checks import HALVES, accumulator_dtype, check_floats, check_like
 from paddle_ops.rows.selected_rows import SelectedRows
+from paddle_ops.rows.update import Terms
 from paddle_ops.segments.checked import checked_indices
-from paddle_ops.segments.group import Groups, find_groups
 
 
 def _exact_terms(rows: Tensor, sums: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -40,15 +40,15 @@ def as_selected_rows(sparse: Tensor) -> SelectedRows:
     return SelectedRows(rows, sums, len(sparse))
 
 
-def grouped_gradient(param: Tensor, grad: Tensor) -> tuple[Tensor, Groups]:
-    """The gradient's values, and which of them belong to each row. Checks the rows."""
+def gradient_terms(param: Tensor, grad: Tensor) -> Terms:
+    """On the CPU this checks the rows, so that a step can raise before it changes anything."""
     check_floats("the parameter", param)
     if grad.is_sparse:
         selected = as_selected_rows(grad)
-        values, groups = selected.values, find_groups(selected.rows, len(param))
+        terms = Terms(selected.values, selected.rows)
+        if grad.is_cpu:
+            checked_indices(selected.rows, len(param), "rows", waits=False, wide=True)
     else:
-        values = torch.atleast_1d(grad)
-        offsets = torch.arange(len(values) + 1, device=values.device)
-        groups = Groups(offsets[:-1], offsets, None)
-    check_like("the gradient", values, param, (len(values), *param.shape[1:]))
-    return values, groups
+        terms = Terms(torch.atleast_1d(grad))
+    check_like("the gradient", terms.values, param, (len(terms.values), *param.shape[1:]))
+    return terms

@@ -1,7 +1,7 @@
-"""The kernels that merge a row-sparse tensor straight into a table, by some update rule."""
+"""One call that sorts a gradient's terms by row, sums them and updates a table by some rule."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,37 +10,99 @@ from paddle_ops._core.batching import fold_into_columns
 from paddle_ops._core.checks import shares_memory
 from paddle_ops._core.library import entry
 from paddle_ops._core.operator import Gradients, Operator, Samples, Saved, SymInt, operator
-from paddle_ops.segments.group import Groups, find_groups
 
-sgd_out, adagrad_out, adam_out = entry("sgd_step"), entry("adagrad_step"), entry("adam_step")
+
+class Terms(NamedTuple):
+    """A gradient that is yet to be summed. Term `i` adds a row of `values` to row `rows[i]`."""
+
+    values: Tensor
+    rows: Tensor | None = None  # Without them, `values` is a dense gradient.
+    # With offsets, the terms are cut into bags, and each adds its bag's row of `values`. Those
+    # after the last bag count for nothing. The other fields need offsets.
+    offsets: Tensor | None = None
+    weights: Tensor | None = None  # A factor for each term.
+    winners: Tensor | None = None  # For each element of `values`, the only term that takes it.
+    averages: bool = False  # Whether a term is divided by the length of its bag.
+
+
+class Options(NamedTuple):
+    """What all rules have in common."""
+
+    scale: float = 1.0  # A factor on the gradient.
+    weight_decay: float = 0.0
+    lazy: bool = True  # Whether the rows that have no term stay as they are.
+    noise_key: int | None = None  # Makes a bfloat16 table round stochastically.
+
+
+# The tensors of a rule are its state, which is updated like the table.
+class SgdRule(NamedTuple):
+    lr: float
+    momentum_buffer: Tensor | None = None
+    momentum: float = 0.0
+    dampening: float = 0.0
+    nesterov: bool = False
+
+
+class AdagradRule(NamedTuple):
+    lr: float
+    sum: Tensor
+    eps: float
+    rowwise: bool
+
+
+class RmspropRule(NamedTuple):
+    lr: float
+    square_avg: Tensor
+    grad_avg: Tensor | None
+    momentum_buffer: Tensor | None
+    alpha: float
+    momentum: float
+    eps: float
+    paddle_formula: bool
+
+
+class AdamRule(NamedTuple):
+    lr: float
+    exp_avg: Tensor
+    exp_avg_sq: Tensor
+    beta1: float
+    beta2: float
+    eps: float
+    step: float
+    decoupled: bool
+
+
+Rule = SgdRule | AdagradRule | RmspropRule | AdamRule
+
+_STEPS: dict[type, Callable[..., None]] = {
+    SgdRule: entry("sgd_step"),
+    AdagradRule: entry("adagrad_step"),
+    RmspropRule: entry("rmsprop_step"),
+    AdamRule: entry("adam_step"),
+}
 
 
 def _has_own_rows(x: Tensor) -> bool:
     return x.is_contiguous() or (x.dim() == 2 and x.stride(1) == 1 and x.stride(0) >= x.shape[1])
 
 
-def update_table(
-    kernel: Callable[..., None], table: Tensor, values: Tensor, groups: Groups, *options: Any
-) -> None:
-    """Runs one of the kernels above. Tensors among `options` are state, updated like `table`."""
-    values = values.clone() if shares_memory(table, values) else values
-    targets = [table, *options]
-    copies = [
-        x.contiguous() if isinstance(x, Tensor) and not _has_own_rows(x) else x for x in targets
-    ]
-    kernel(copies[0], values, *groups, *copies[1:])
-    for target, copy in zip(targets, copies):
-        if copy is not target:
-            target.copy_(copy)
-        elif isinstance(target, Tensor):
-            torch.autograd.graph.increment_version(target)
+def update_table(table: Tensor, terms: Terms, options: Options, rule: Rule) -> None:
+    """Changes `table` and the rule's state in place. It does not wait for the GPU."""
+    if shares_memory(table, terms.values):
+        terms = terms._replace(values=terms.values.clone())
+    arguments: list[Any] = [table, *rule]
+    targets = {i: x for i, x in enumerate(arguments) if isinstance(x, Tensor)}
+    copied = [i for i, x in targets.items() if not _has_own_rows(x)]
+    for i in copied:
+        arguments[i] = targets[i].contiguous()
+    _STEPS[type(rule)](arguments[0], *terms, *options, *arguments[1:])
+    for i in copied:
+        targets.pop(i).copy_(arguments[i])
+    torch.autograd.graph.increment_version(targets.values())
 
 
 def add_rows_(table: Tensor, values: Tensor, rows: Tensor, alpha: float) -> None:
-    groups = find_groups(rows, table.shape[0])
-    update_table(
-        sgd_out, table, values, groups, True, False, None, -alpha, 0.0, None, 0.0, 0.0, False
-    )
+    update_table(table, Terms(values, rows), Options(), SgdRule(lr=-alpha))
 
 
 @operator("add_rows")

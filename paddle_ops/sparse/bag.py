@@ -24,6 +24,7 @@ from paddle_ops._core.operator import Gradients, Operator, Samples, Saved, SymIn
 from paddle_ops._core.torch_private import without_dynamo
 from paddle_ops.segments.checked import jagged_parts, offsets_for_kernels
 from paddle_ops.segments.layout import Pooling, Segments, poolings
+from paddle_ops.sparse.lookup import hands_over_terms, pool_rows
 from paddle_ops.sparse.products import Spmm
 
 MODES = poolings("sum", "mean", "max")
@@ -131,6 +132,11 @@ class BagMax(Bag):
 
 
 def _pool(call: Bag) -> Tensor:
+    if call.sparse_grad and hands_over_terms(call.table, call.weights):
+        bags, weights = call.as_product(call.table.shape[0], ()).pattern, call.weights
+        if weights is not None and bags.order is not None:
+            weights = weights.index_select(0, bags.order)
+        return pool_rows(call.table, weights, bags._replace(order=None), call.pooling)
     return call.apply()[0] if call.keeps else call.apply()
 
 

@@ -19,11 +19,11 @@ from paddle_ops._core.modes import (
     is_last_derivative,
 )
 from paddle_ops._core.operator import Gradients, Operator, Samples, Saved, operator
-from paddle_ops._core.torch_private import is_batched, is_fake
-from paddle_ops.segments.convert import Coordinates, RowLengths
-from paddle_ops.segments.group import GroupRows
+from paddle_ops._core.torch_private import is_batched
+from paddle_ops.segments.convert import RowLengths
 from paddle_ops.segments.layout import Pooling, Segments
 from paddle_ops.segments.plans import as_stored, for_entry
+from paddle_ops.sparse.table_gradient import row_sparse_gradient
 
 _spmm, _spmm_into, _spmm_extreme = entry("spmm"), entry("spmm_into"), entry("spmm_extreme")
 _sddmm, _sddmm_into = entry("sddmm"), entry("sddmm_into")
@@ -91,12 +91,15 @@ class Spmm(Operator):
 
     def both_gradients(self, grad: Tensor, needs: frozenset[str]) -> Gradients:
         """One entry gives both, unless they are to be differentiated again or sparse."""
+        if self.sparse_grad and "dense" in needs:
+            found = self.both_gradients(grad, needs - {"dense"}) if "values" in needs else {}
+            return found | {"dense": row_sparse_gradient(self, grad)}
         if self.pooling == Pooling.MEAN and grad.dtype in HALVES:
             # Each entry's share could underflow in half precision, and would be rounded twice.
             values, dense, wide = cast_all(torch.float32, self.values, self.dense, grad)
             found = self.but(values=values, dense=dense).both_gradients(wide, needs)
             return {name: found[name].to(grad.dtype) for name in needs}
-        if self.sparse_grad or not is_last_derivative() or _is_vmapped(grad):
+        if not is_last_derivative() or _is_vmapped(grad):
             return self._composed_gradients(grad, needs)
         by_values, by_dense = SpmmGradients(
             grad,
@@ -119,9 +122,7 @@ class Spmm(Operator):
             found["values"] = Sddmm(
                 grad, self.dense, winners=winners, by_row=self.by_row, pattern=pattern
             ).apply()
-        if "dense" in needs and self.sparse_grad:
-            found["dense"] = _row_sparse_gradient(values, grad, winners, pattern)
-        elif "dense" in needs:
+        if "dense" in needs:
             found["dense"] = Spmm(
                 values, grad, winners=winners, by_row=not self.by_row, pattern=pattern.t()
             ).apply()
@@ -251,30 +252,6 @@ class Sddmm(Operator):
 
     def flops(self) -> int:
         return 2 * self.pattern.nnz * _row_size(self.b)
-
-
-def _row_sparse_gradient(
-    values: Tensor | None, grad: Tensor, winners: Tensor | None, pattern: Segments
-) -> Tensor:
-    """`pattern.T @ grad` as a sparse tensor, with a row per distinct column, never per entry."""
-    if grad.is_meta or is_fake(grad) or is_batched(grad):
-        raise NotImplementedError(
-            "the size of a sparse gradient depends on the data, so it cannot be batched, traced or "
-            "computed on meta tensors; use sparse=False"
-        )
-    rows, columns = Coordinates(pattern).apply()
-    # Where nothing is looked up by position, the sort can carry the rows instead.
-    labels = rows if values is None and winners is None else None
-    distinct, offsets, order = GroupRows(columns, pattern.minor + 1, labels).apply()
-    if int(pattern.offsets[-1]) < pattern.nnz:  # Padding has the column after the last.
-        distinct, offsets = distinct[:-1], offsets[:-1]
-    rows, order = (rows.index_select(0, order), order) if labels is None else (order, None)
-    touched = Segments(offsets, rows, order, grad.shape[0])
-    merged = Spmm(values, grad, winners=winners, by_row=False, pattern=touched).apply()
-    shape = (pattern.minor, *grad.shape[1:])
-    return torch.sparse_coo_tensor(
-        distinct[None], merged, shape, is_coalesced=True, check_invariants=False
-    )
 
 
 def reduce_products(

@@ -16,8 +16,13 @@ SETTINGS = {
     "adam": ("Adam", {"eps": 0.01, "betas": (0.8, 0.9)}),
     "adam-decay": ("Adam", {"eps": 0.01, "weight_decay": 0.25, "maximize": True}),
     "adamw": ("AdamW", {"eps": 0.01, "weight_decay": 0.25}),
+    "rmsprop": ("RMSprop", {"eps": 0.01, "alpha": 0.8}),
+    "rmsprop-centered": (
+        "RMSprop",
+        {"eps": 0.01, "alpha": 0.8, "centered": True, "momentum": 0.5, "weight_decay": 0.25},
+    ),
 }
-STATEFUL = ["momentum", "adagrad", "adam", "adamw"]
+STATEFUL = ["momentum", "adagrad", "adam", "adamw", "rmsprop-centered"]
 
 
 def ours(setting, params, **options):

@@ -52,6 +52,16 @@ def test_adam(case, device):
     replay(case, device, optim.Adam, options, states, 2e-5, paddle_epsilon)
 
 
+@pytest.mark.parametrize("case", golden_cases("rmsprop"))
+def test_rmsprop(case, device):
+    options = {"alpha": case["decay"], "eps": case["epsilon"], "paddle_formula": True}
+    options |= {"momentum": case["momentum"], "centered": case["centered"]}
+    states = {"square_avg": "mean_square"}
+    states |= {"grad_avg": "mean_grad"} if case["centered"] else {}
+    states |= {"momentum_buffer": "moment"} if case["momentum"] else {}
+    replay(case, device, optim.RMSprop, options, states)
+
+
 @pytest.mark.parametrize("case", golden_cases("clip_by_norm"))
 def test_clip_by_norm(case, device):
     param = torch.zeros(case["height"], case["values"].shape[1], device=device)

@@ -27,6 +27,8 @@ pytestmark = pytest.mark.wiring
 @pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}], ids=str)
 @pytest.mark.parametrize("setting", SETTINGS)
 def test_dense_gradients_get_torchs_bits(setting, options, device):
+    if "rmsprop" in setting and "fused" in options:
+        options = {"foreach": False}  # torch has no fused RMSprop.
     device = "cpu" if "adagrad" in setting else device  # Older torch fuses it only there.
     dtypes = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
     params = [parameter(3, 5, dtype=dtype, device=device) for dtype in dtypes]
@@ -69,13 +71,13 @@ def test_groups_scheduler_and_changing_gradient_kinds(setting, device):
         assert_near(param, twin)
 
 
-@pytest.mark.parametrize("name", ["SGD", "Adagrad", "Adam", "AdamW"])
+@pytest.mark.parametrize("name", ["SGD", "Adagrad", "Adam", "AdamW", "RMSprop"])
 def test_arguments_are_torchs(name):
     kind, torch_kind = getattr(optim, name), getattr(torch.optim, name)
     optimizer = kind([parameter(2)], 0.5)
     assert isinstance(optimizer, torch_kind)
     assert torch_kind([parameter(2)], 0.5).defaults.items() <= optimizer.defaults.items()
-    assert optimizer.param_groups[0]["lazy"] == (name != "SGD")
+    assert optimizer.param_groups[0]["lazy"] == name.startswith("Ada")
     with pytest.raises(ValueError, match="Invalid learning rate"):
         kind([parameter(2)], lr=-1)
     with pytest.raises(ValueError, match="empty parameter list"):

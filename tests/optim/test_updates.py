@@ -172,18 +172,3 @@ def test_any_thread_count_gives_the_same_bits(setting, width):
     finally:
         torch.set_num_threads(threads)
     assert_identical(*results)
-
-
-@pytest.mark.skipif(not EMULATED, reason="real CUDA tensors take this route in every test")
-def test_groups_that_cuda_pads_update_only_their_rows():
-    rows, table = torch.tensor([4, 1, 4, 4, 1]), torch.zeros(6, 2)
-    distinct, offsets, count = (torch.full((size,), -1) for size in (5, 6, 1))
-    order = torch.empty(5, dtype=torch.int32)
-    torch.ops.paddle_ops.group_rows_out(distinct, offsets, order, count, rows, 6, False, None)
-    assert (distinct.tolist(), offsets.tolist()) == ([1, 4, 6, 6, 6], [0, 2, 5, 5, 5, 5])
-    # Not lazy, so weight decay also searches the padded rows. It takes each element from 1 to 0.5.
-    options = False, False, None, 1.0, 0.5, None, 0.0, 0.0, False
-    torch.ops.paddle_ops.sgd_out(
-        table.fill_(1), torch.ones(5, 2), distinct, offsets, order, *options
-    )
-    assert table[:, 0].tolist() == [0.5, -1.5, 0.5, 0.5, -2.5, 0.5]

@@ -1,0 +1,2 @@
+// The bags of many tables, compiled for CUDA.
+#include "ops/features.h"

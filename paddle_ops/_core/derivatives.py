@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import torch
@@ -10,7 +9,9 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from paddle_ops._core.schema import fields_getter
-from paddle_ops._core.torch_private import has_dual_level, set_forward_mode
+from paddle_ops._core.torch_private import call_backward_directly, has_dual_level, set_forward_mode
+
+_new = object.__new__
 
 
 @dataclass(slots=True)
@@ -29,44 +30,49 @@ def function_of(cls: Any, base: type) -> Any:
     """
     operands, keeps = cls.operands, cls.keeps
     differentiable, count = cls.differentiable_results, cls.result_count
-    blanks, answers = dict.fromkeys(operands), (*operands, None)
+    blanks = dict.fromkeys(operands)
     # The other tensors stay in the call, and are saved only so that torch notices a change to them.
     others = [path for path in cls.schema.tensor_paths if path not in operands]
 
-    @cache
+    plans: dict[tuple[bool, ...], tuple[Any, ...]] = {}
+
     def plan(flags: tuple[bool, ...]) -> tuple[Any, ...]:
         needs = frozenset(name for name, flag in zip(operands, flags) if flag)
         names = [name for name in operands if name not in set(cls.forgotten(needs))]
-        return needs, names, fields_getter([*names, *others])
+        # One gradient for each argument of `apply`; None is no name, and finds none.
+        answers = [name if name in needs else None for name in (*operands, None)]
+        return plans.setdefault(flags, (fields_getter([*names, *others]), needs, names, answers))
 
     def forward(ctx: Any, *given: Any) -> Any:
         call, run = given[-1]
         result = run(call)
-        kept = ((result,) if count == 1 else [result[i] for i in keeps]) if keeps else ()
+        flags = ctx.needs_input_grad
+        layout = plans.get(flags) or plan(flags)
+        kept = ((result,) if count == 1 else tuple([result[i] for i in keeps])) if keeps else ()
+        ctx.to_save = layout[0](call) + kept  # As `save_for_backward` does.
+        ctx.materialize_grads = False
         if count > differentiable:
             ctx.mark_non_differentiable(*result[differentiable:])
         if has_dual_level():
             ctx.save_for_forward(*given[:-1], *kept)
-        needs, names, saved_of = plan(ctx.needs_input_grad)
-        ctx.save_for_backward(*saved_of(call), *kept)
-        rows = (given[1] if given[0] is None else given[0]).shape[0]
-        ctx.call = call.__dict__ | blanks, names, needs, rows
-        ctx.set_materialize_grads(False)
+        first = given[1] if given[0] is None else given[0]
+        ctx.call = {**call.__dict__, **blanks}, layout, first.shape[0]
         return result
 
     def restore(fields: dict[str, Any], names: Sequence[str], tensors: Sequence[Any]) -> Any:
-        call = object.__new__(cls)
-        call.__dict__ = fields | dict(zip(names, tensors)) if names else fields
+        call = _new(cls)
+        call.__dict__ = fields = fields.copy()
+        for i, name in enumerate(names):
+            fields[name] = tensors[i]
         return call
 
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+        (fields, (_, needs, names, answers), rows), tensors = ctx.call, ctx.saved_tensors
         if grads[0] is None and all(grad is None for grad in grads):
             return (None,) * len(answers)
-        (fields, names, needs, rows), tensors = ctx.call, ctx.saved_tensors
         saved = Saved(needs, tensors[-len(keeps) :] if keeps else (), rows)
         grad = grads[0] if differentiable == 1 else grads[:differentiable]
-        found = restore(fields, names, tensors).gradients(grad, saved)
-        return tuple([found[name] if name in needs else None for name in answers])
+        return tuple(map(restore(fields, names, tensors).gradients(grad, saved).get, answers))
 
     def jvp(ctx: Any, *tangents: Any) -> Any:
         # torch turns forward mode off here, which would silently drop the outer tangents of
@@ -83,7 +89,9 @@ def function_of(cls: Any, base: type) -> Any:
         return tangent if count == 1 else (*found, *(None,) * (count - differentiable))
 
     rules: list[Callable[..., Any]] = [forward, backward, jvp]
-    return type(cls.__name__, (base,), {rule.__name__: staticmethod(rule) for rule in rules})
+    function = type(cls.__name__, (base,), {rule.__name__: staticmethod(rule) for rule in rules})
+    call_backward_directly(function)
+    return function
 
 
 def linear_tangent(call: Any, tangents: dict[str, Tensor]) -> Any:

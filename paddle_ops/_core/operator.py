@@ -7,7 +7,7 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 from torch.utils.flop_counter import register_flop_formula
 from typing_extensions import Self, dataclass_transform
 
@@ -92,7 +92,7 @@ class Operator:
 
     def apply(self) -> Any:
         """An ordinary eager call skips the Python layers of torch.ops, which outlast a kernel."""
-        if is_compiling() or thread_keys().raw_repr() & UNUSUAL_KEYS:
+        if is_dynamo_compiling() or thread_keys().raw_repr() & UNUSUAL_KEYS:
             return self.op(*self.schema.flatten(self))
         # `is_plain` and `needs_derivative`, in half the time.
         watched, requires_grad = self._watched(self), False  # type: ignore[call-arg]

@@ -76,6 +76,11 @@ def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
+def call_backward_directly(function: Any) -> None:
+    """Spares each backward call two frames, in which torch chooses between `backward` and `vjp`."""
+    function._backward_cls.apply = function.backward
+
+
 def call_below_autograd(op: Any, keys: DispatchKeySet, *args: Any) -> Any:
     with torch._C._AutoDispatchBelowAutograd():
         return op.redispatch(keys & torch._C._after_autograd_keyset, *args)

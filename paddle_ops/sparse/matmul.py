@@ -1,6 +1,6 @@
 """The product of any mix of dense and sparse operands."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -14,9 +14,8 @@ from paddle_ops._core.checks import (
     check_like,
     choose,
 )
-from paddle_ops._core.modes import (
-    refuse_derivatives,
-)
+from paddle_ops._core.modes import refuse_derivatives
+from paddle_ops._core.torch_private import is_any_autocast_enabled
 from paddle_ops.segments.layout import Pooling, Segments, poolings
 from paddle_ops.sparse.matrix import SparseMatrix, as_sparse
 from paddle_ops.sparse.products import Spmm, reduce_products
@@ -67,17 +66,16 @@ def _sparse_by_sparse(left: SparseMatrix, right: SparseMatrix) -> SparseMatrix:
     return SparseMatrix(*sparse_product(a, b, left.pattern, right.pattern))
 
 
-def _check_values(values: Tensor, name: str, dense: Tensor) -> None:
+def _refuse_values(values: Tensor, name: str, dense: Tensor) -> NoReturn:
     if values.dtype != dense.dtype:
         raise TypeError(
             f"{name} has dtype {dense.dtype}, "
             f"expected {values.dtype} like the sparse matrix's values"
         )
-    if values.ndim == 2 and (dense.ndim != 3 or values.shape[1] != dense.shape[1]):
-        raise ValueError(
-            f"the head counts differ: values has shape {list(values.shape)} and {name} has "
-            f"{list(dense.shape)}; expected [nnz, H] with [rows, H, N]"
-        )
+    raise ValueError(
+        f"the head counts differ: values has shape {list(values.shape)} and {name} has "
+        f"{list(dense.shape)}; expected [nnz, H] with [rows, H, N]"
+    )
 
 
 def _left_product(values: Tensor | None, dense: Tensor, pooling: int, pattern: Segments) -> Tensor:
@@ -142,13 +140,17 @@ def matmul(
     pooling = choose("reduce", reduce, _REDUCTIONS)
     if accumulate:
         check_accumulate(out, accumulate)
-    left, right = as_sparse(a), as_sparse(b)
-    matrix = right if left is None else left
-    if left is not None and right is not None:
+    left = a if isinstance(a, SparseMatrix) else as_sparse(a)
+    right = None if isinstance(b, Tensor) and b.layout is torch.strided else as_sparse(b)
+    if right is None and left is not None:
+        matrix, name, dense, flip_sparse, flip_dense = left, "b", b, trans_a, trans_b
+    elif left is None and right is not None:  # This is the transpose of sparse.T @ dense.T.
+        matrix, name, dense, flip_sparse, flip_dense = right, "a", a, not trans_b, not trans_a
+    elif left is not None and right is not None:
         if pooling != Pooling.SUM or out is not None:
             raise ValueError("two sparse operands only support reduce='sum', and no `out`")
         return _sparse_by_sparse(left.T if trans_a else left, right.T if trans_b else right)
-    if matrix is None:
+    else:
         if pooling != Pooling.SUM:
             raise ValueError(f"reduce is {reduce!r}, but two dense operands only support 'sum'")
         x, y = to_low_precision(a, b)
@@ -157,28 +159,29 @@ def matmul(
         check_like("b", y, x)
         return _dense_product(x.t() if trans_a else x, y.t() if trans_b else y, out, accumulate)
 
-    # dense @ sparse is the transpose of sparse.T @ dense.T.
-    swapped = left is None
-    name, flip_sparse, flip_dense = (
-        ("a", not trans_b, not trans_a) if swapped else ("b", trans_a, trans_b)
-    )
-    values, dense = to_low_precision(matrix.values, a if swapped else b)
-    pattern = matrix.pattern.t() if flip_sparse else matrix.pattern
+    values, pattern = matrix.values, matrix.pattern.t() if flip_sparse else matrix.pattern
+    if is_any_autocast_enabled():
+        values, dense = to_low_precision(values, dense)
     check_floats(name, dense, (1, 2, 3))
-    check_device(name, dense, pattern.offsets.device)
-    if values is not None:
-        _check_values(values, name, dense)
-    inner = pattern.offsets.shape[0] - 1 if pattern.transposed else pattern.minor
-    dense_inner = dense.shape[-1 if flip_dense else 0]
+    offsets, sizes = pattern.offsets, dense.shape
+    if dense.get_device() != offsets.get_device():
+        check_device(name, dense, offsets.device)
+    if values is not None and (
+        values.dtype is not dense.dtype or (values.ndim == 2 and values.shape[1:] != sizes[1:-1])
+    ):
+        _refuse_values(values, name, dense)
+    inner = offsets.shape[0] - 1 if pattern.transposed else pattern.minor
+    dense_inner = sizes[-1 if flip_dense else 0]
     if inner != dense_inner:
-        raise inner_size_error(*((dense_inner, inner) if swapped else (inner, dense_inner)))
+        raise inner_size_error(*((dense_inner, inner) if left is None else (inner, dense_inner)))
     dense = transposed(dense) if flip_dense else dense
     if out is None:
-        result = _left_product(values, dense, pooling, pattern)
-        return transposed(result) if swapped else result
+        multiply = reduce_products if len(sizes) == 2 else _left_product
+        result = multiply(values, dense, pooling, pattern)
+        return transposed(result) if left is None else result
     shape = (pattern.shape[0], *dense.shape[1:])
-    check_like("out", out, dense, shape[::-1] if swapped else shape)
+    check_like("out", out, dense, shape[::-1] if left is None else shape)
     refuse_derivatives("out=", out, values, dense)
-    target = out.transpose(0, -1) if swapped else out
+    target = out.transpose(0, -1) if left is None else out
     _left_product_into(target, accumulate, values, dense, pooling, pattern)
     return out

@@ -1,0 +1,2 @@
+// Messages with edge features, compiled for the CPU.
+#include "ops/aggregate.h"

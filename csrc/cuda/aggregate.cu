@@ -1,0 +1,2 @@
+// Messages with edge features, compiled for CUDA.
+#include "ops/aggregate.h"

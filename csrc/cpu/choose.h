@@ -21,4 +21,10 @@ inline bool fuses_gradients(int64_t row_bytes) {
   return chosen("fuse", row_bytes >= kNarrowestBytes);
 }
 
+// Whether a linear layer takes its batch in tiles; see sample_tiles.cpp. A tile must fit in L2.
+inline bool tiles_samples(int64_t samples, int64_t features) {
+  constexpr int64_t kFewestSamples = 128, kMostFeatures = 1024;
+  return chosen("tiles", samples >= kFewestSamples && features <= kMostFeatures);
+}
+
 }  // namespace paddle_ops

@@ -109,3 +109,14 @@ def averaged_by_running_ddp(param: torch.Tensor) -> bool:
     """Whether this is the forward pass of a DistributedDataParallel that looks after `param`."""
     ddp = torch.nn.parallel.DistributedDataParallel._active_ddp_module
     return ddp is not None and any(other is param for other in ddp._module_parameters)
+
+
+def set_static_parameter_sizes(are_static: bool) -> bool:
+    """Whether Dynamo fixes the sizes of parameters and buffers. Returns the earlier setting."""
+    config = torch._dynamo.config
+    earlier, config.force_parameter_static_shapes = config.force_parameter_static_shapes, are_static
+    return earlier
+
+
+# It runs while Dynamo traces. `assume_constant_result` says the same, but imports Dynamo.
+set_static_parameter_sizes._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -117,6 +117,31 @@ def for_entry(pattern: Segments, by_columns: bool = False, width: int = 0) -> tu
     return (*pattern, plan.longest, plan.transpose(pattern, width), plan.transpose_longest)
 
 
+def kept_transpose(pattern: Segments) -> Tensor | None:
+    """For an owner that rewrites its pattern in place, and must then rewrite this too."""
+    plan = _plans.get(id(pattern.indices))
+    return plan.kept.get(pattern.offsets)[0] if plan and plan.kept else None
+
+
+def note_rewrite(pattern: Segments) -> None:
+    """Such a pattern keeps its plan, but graphs that autograd recorded with it now raise."""
+    torch.autograd.graph.increment_version(pattern.offsets)
+    if plan := _plans.get(id(pattern.indices)):
+        plan.identity = _identity(pattern)
+
+
+def transpose_of(pattern: Segments) -> Tensor:
+    """A new tensor, to be given to `with_transpose`. It is copied from the plan if there is one."""
+    plan = _plans.get(id(pattern.indices))
+    kept = plan.transpose(pattern, 0) if plan else None
+    return _transpose_pattern(*pattern) if kept is None else kept.clone()
+
+
+def with_transpose(pattern: Segments, transpose: Tensor) -> tuple[Any, ...]:
+    """The `PatternArguments` of a pattern that has no plan, but brings its transpose."""
+    return (*pattern, UNKNOWN, transpose)
+
+
 def as_stored(pattern: Segments) -> tuple[Any, ...]:
     """The `PatternArguments` of an entry that takes the entries in any order."""
     return pattern

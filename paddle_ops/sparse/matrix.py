@@ -181,6 +181,10 @@ class SparseMatrix(Movable):
         return None if self.values is None else self.values.dtype
 
     @property
+    def requires_grad(self) -> bool:
+        return self.values is not None and self.values.requires_grad
+
+    @property
     def T(self) -> "SparseMatrix":
         """The transpose, which shares everything and keeps the order of `values`."""
         return SparseMatrix(self.pattern.t(), self.values)

@@ -99,7 +99,7 @@ class Spmm(Operator):
             values, dense, wide = cast_all(torch.float32, self.values, self.dense, grad)
             found = self.but(values=values, dense=dense).both_gradients(wide, needs)
             return {name: found[name].to(grad.dtype) for name in needs}
-        if not is_last_derivative() or _is_vmapped(grad):
+        if not is_last_derivative() or is_vmapped(grad):
             return self._composed_gradients(grad, needs)
         by_values, by_dense = SpmmGradients(
             grad,
@@ -135,7 +135,7 @@ class Spmm(Operator):
         return 2 * self.pattern.nnz * _row_size(self.dense)
 
 
-def _is_vmapped(grad: Tensor) -> bool:
+def is_vmapped(grad: Tensor) -> bool:
     """Then the composed operators serve, since they fold the batch."""
     return not torch.compiler.is_dynamo_compiling() and is_batched(grad)
 

@@ -97,6 +97,7 @@ def suspicious(x, name):
         return [torch.nan, -torch.inf, 1e300]
     if not isinstance(x, torch.Tensor):
         return []
+    x = torch.atleast_1d(x)
     resized = [x[1:], x[:0], x[..., 1:], x[..., :0], torch.cat([x, x]), torch.cat([x, x], -1), x[0]]
     retyped = [x.to(dtype) for dtype in (torch.int8, torch.int32, torch.int64, torch.float16)]
     changed = [x.flip(0), torch.zeros_like(x), x + 1]
@@ -145,6 +146,8 @@ def steers_accesses(name, args, position):
     if argument.is_write or argument.name in HARMLESS_INTEGERS or x.numel() == 0:
         return False
     given = dict(zip((a.name for a in arguments_in_schema(name)), args))
+    if name == "tiled_linear_gradients" and (EMULATED or len(given["grad"]) < 128):
+        return False  # It declines these.
     if given.get("transpose") is not None and argument.name in ("offsets", "indices", "order"):
         return False
     is_unread = name in ("segment_softmax", "segment_reduce") and argument.name == "indices"
@@ -171,10 +174,8 @@ def test_entries_survive_any_argument(name):
 
 
 def _writes_and_indexes(name):
-    arguments = arguments_in_schema(name)
-    return (
-        any(a.is_write for a in arguments) and sum("Tensor" in str(a.type) for a in arguments) > 1
-    )
+    tensors = [a for a in arguments_in_schema(name) if "Tensor" in str(a.type)]
+    return {a.is_write for a in tensors} == {False, True}
 
 
 @pytest.mark.parametrize("name", list(filter(_writes_and_indexes, ENTRIES)))

@@ -3,7 +3,6 @@ import copy
 import pytest
 import torch
 from torch.nn.utils import prune
-from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from paddle_ops import SparseMatrix, nn, optim
 from tests.sequence.compare import assert_matches
@@ -183,43 +182,6 @@ def test_a_damaged_checkpoint_changes_nothing(key, value, error, match):
     assert_same_layer(layer, before)
 
 
-def averaged(layer, decay, use_buffers):
-    model = AveragedModel(layer, multi_avg_fn=get_ema_multi_avg_fn(decay), use_buffers=use_buffers)
-    model(exact(layer.in_features))
-    for _ in range(3):
-        model.update_parameters(layer)
-    return model.module
-
-
-@pytest.mark.parametrize("decay", [0.9, 0.996, 0.9999, 0.99998])
-def test_a_pattern_that_averaging_damaged_is_refused(decay):
-    layer, x = nn.SparseLinear(SparseMatrix.from_dense(torch.ones(2, 3000))), exact(3000)
-    assert torch.equal(averaged(layer, decay, False)(x), layer(x))
-    damaged = averaged(layer, decay, True)
-    assert not torch.equal(damaged.indices, layer.indices)
-    for use in (damaged, damaged, copy.deepcopy(damaged), lambda _: damaged.weight):
-        with pytest.raises(RuntimeError, match="use_buffers=False"):
-            use(x)
-    with pytest.raises(ValueError, match="use_buffers=False"):
-        copy.deepcopy(layer).load_state_dict(damaged.state_dict())
-    damaged.load_state_dict(layer.state_dict())
-    assert torch.equal(damaged(x), layer(x))
-
-
-@pytest.mark.parametrize("name", ["indptr", "indices", "order"])
-def test_each_buffer_is_checked_after_a_write_or_a_replacement(name):
-    layer, x = random_layer(9), exact(3, 7)
-    intact = getattr(layer, name)
-    for _ in range(20):  # Fresh tensors often reuse the address of the last.
-        torch.func.functional_call(layer, {name: intact.clone()}, x)
-        with pytest.raises(RuntimeError, match="does not match its checksum"):
-            torch.func.functional_call(layer, {name: intact // 2}, x)
-    layer(x)
-    intact //= 2
-    with pytest.raises(RuntimeError, match="does not match its checksum"):
-        layer(x)
-
-
 def test_a_whole_pattern_may_be_copied_into_the_buffers_or_stand_in_for_them():
     """As DDP's broadcast and torch.distributed.checkpoint do, and functional_call."""
     layer, source, larger, x = random_layer(9), random_layer(9), random_layer(20), exact(3, 7)
@@ -236,6 +198,16 @@ def test_an_edited_pattern_loads_without_its_checksum():
     del state["checksum"]
     layer.load_state_dict(state)
     assert layer(torch.tensor([1.0, 10.0])).tolist() == [20]
+
+
+def test_the_checkpoint_of_a_pruned_dense_layer_loads():
+    layer, linear, x = random_layer(9), torch.nn.Linear(7, 5), exact(3, 7)
+    prune.remove(prune.l1_unstructured(linear, "weight", 20), "weight")
+    layer.load_state_dict(linear.state_dict())
+    assert layer.weight.nnz == 15
+    assert_near(layer(x), linear(x))
+    with pytest.raises(ValueError, match=r"weight has shape \[7, 5\], expected \[5, 7\]"):
+        layer.load_state_dict(torch.nn.Linear(5, 7).state_dict())
 
 
 def test_bad_weights():

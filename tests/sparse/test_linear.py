@@ -1,4 +1,4 @@
-"""The operator behind SparseLinear, which transposes a batch around the segment loop."""
+"""The operator behind SparseLinear, which takes a batch in tiles or transposes it whole."""
 
 import itertools
 
@@ -8,7 +8,7 @@ import torch
 from paddle_ops.sparse.linear import Linear
 from tests.sequence.compare import BROADCASTS, LAYOUTS, assert_matches, assert_reproducible
 from tests.sparse.graphs import FORMATS, graph_of, hub_graph, small_graph
-from tests.support import DTYPES, assert_rounded_once, exact, thinned
+from tests.support import DTYPES, EMULATED, assert_rounded_once, exact, thinned
 
 
 def routes(graph):
@@ -54,9 +54,10 @@ def test_a_weight_without_entries(shape, batch, device):
 
 
 @pytest.mark.parametrize("needs", list(itertools.product([False, True], repeat=3))[1:], ids=str)
-def test_each_choice_of_gradients(needs, device):
+@pytest.mark.parametrize("samples", [3, 70])
+def test_each_choice_of_gradients(needs, samples, device):
     graph = small_graph("csr", device)
-    given, grad, results = operands(graph, (2, 3)), exact(2, 3, 5), []
+    given, grad, results = operands(graph, (2, samples)), exact(2, samples, 5), []
     for route, place in zip(routes(graph), (device, "cpu")):
         leaves = [x.to(place, copy=True).requires_grad_(need) for x, need in zip(given, needs)]
         wanted = itertools.compress(leaves, needs)
@@ -66,8 +67,30 @@ def test_each_choice_of_gradients(needs, device):
 
 
 @pytest.mark.wiring
-def test_a_batch_that_is_taken_in_slabs(device):
+def test_a_large_batch_gives_the_same_on_any_number_of_threads(device):
     graph = graph_of(*torch.randint(400, (2, 8000)), (400, 400), "coo", device)
     given = operands(graph, (300,), device=device)
     assert_matches(*routes(graph), *given)
     assert_reproducible(routes(graph)[0], *map(torch.randn_like, given))
+
+
+@pytest.mark.skipif(EMULATED, reason="only the CPU has tiles")
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("form", FORMATS)
+def test_tiles_with_every_kind_of_edge(form, dtype, choices):
+    taken = choices("tiles=1")
+    for shape, nnz in [((1, 1), 3), ((16, 32), 64), ((37, 21), 500), ((70, 3), 9)]:
+        graph = graph_of(*(torch.randint(size, (nnz,)) for size in shape), shape, form, "cpu")
+        for samples in (1, 17, 64, 330):
+            assert_matches(*routes(graph), *operands(graph, (samples,), dtype=dtype))
+    for layout in LAYOUTS + BROADCASTS:
+        assert_matches(*routes(graph), *operands(graph, (70,), dtype=dtype), layout=layout)
+    assert "tiles=1" in taken()
+
+
+@pytest.mark.skipif(EMULATED, reason="only the CPU has tiles")
+@pytest.mark.parametrize(("samples", "tiles"), [(8, 0), (512, 1)])
+def test_only_large_batches_are_taken_in_tiles(samples, tiles, choices):
+    graph, taken = small_graph("csr", "cpu"), choices()
+    routes(graph)[0](*operands(graph, (samples,)))
+    assert f"tiles={tiles}" in taken()

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from examples.corpus import Batch
 from examples.measure import Call, median_seconds, peak_bytes
-from examples.text_training import TextModel, Trainer
+from examples.text_training import LEARNING_RATE, TextModel, Trainer
 
 TOLERANCE = 1e-9
 TIMED_BATCHES = 4
@@ -19,8 +19,13 @@ TIMED_BATCHES = 4
 class StockModel(TextModel):
     """A twin: copies of a model's parameters under the same names, and no paddle_ops operator."""
 
-    def merge(self, gradient: Tensor) -> Tensor:
-        return gradient.coalesce()
+    def optimizers(self) -> Sequence[torch.optim.Optimizer]:
+        tables = set(self.embeddings.tables)
+        dense = [parameter for parameter in self.parameters() if parameter not in tables]
+        return [
+            torch.optim.SparseAdam(self.embeddings.parameters(), LEARNING_RATE),
+            torch.optim.Adam(dense, LEARNING_RATE, fused=True),
+        ]
 
 
 Twin = Callable[[Any], StockModel]

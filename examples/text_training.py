@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from examples.corpus import UNKNOWN, Batch, Corpus, load_corpus, python_manual
 from examples.inputs import load_or_exit, make_parser, positive
-from paddle_ops import SelectedRows, describe_build
+from paddle_ops import describe_build, optim
 
 BATCH_SIZE = 64
 LEARNING_RATE = 3e-3
@@ -70,37 +70,20 @@ class TextModel(torch.nn.Module):
         """What the model must know of the sentences' boundaries. A data loader could compute it."""
         return offsets
 
-    def merge(self, gradient: Tensor) -> Tensor:
-        """Sums the rows that an embedding's gradient holds for the same id."""
-        merged = SelectedRows.from_torch(gradient).merge()
-        return torch.sparse_coo_tensor(
-            merged.rows[None],
-            merged.values,
-            merged.shape,
-            is_coalesced=True,
-            check_invariants=False,
-        )
+    def optimizers(self) -> Sequence[torch.optim.Optimizer]:
+        """Adam on the rows that a batch touched, and on all dense parameters."""
+        return [optim.Adam(self.parameters(), LEARNING_RATE, fused=True)]
 
     def backward(self, batch: Batch, layout: Any) -> Tensor:
         """Sets every parameter's gradient, and returns the loss."""
         loss = F.cross_entropy(self(batch.features, layout), batch.labels)
         loss.backward()
-        for table in self.embeddings.tables:
-            table.grad = self.merge(table.grad)
         return loss.detach()
 
 
 class Trainer:
-    """Adam on the rows that a batch touched, and on all dense parameters."""
-
     def __init__(self, model: TextModel) -> None:
-        tables = set(model.embeddings.tables)
-        dense = [parameter for parameter in model.parameters() if parameter not in tables]
-        self.model = model
-        self.optimizers = (
-            torch.optim.SparseAdam(model.embeddings.parameters(), LEARNING_RATE),
-            torch.optim.Adam(dense, LEARNING_RATE, fused=True),
-        )
+        self.model, self.optimizers = model, model.optimizers()
 
     def step(self, batch: Batch, layout: Any) -> Tensor:
         loss = self.model.backward(batch, layout)

@@ -1,12 +1,15 @@
 """Command-line options and `.npz` reading that the examples share."""
 
 import argparse
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 Data = TypeVar("Data")
@@ -33,6 +36,22 @@ def make_parser(description: str | None, data_help: str) -> argparse.ArgumentPar
     parser.add_argument("--data", type=Path, help=data_help)
     parser.add_argument("--device", type=_device, default="cpu", help="cpu (default) or cuda")
     return parser
+
+
+@contextmanager
+def process_group(args: argparse.Namespace) -> Iterator[None]:
+    """Under torchrun, joins the other ranks and turns `args.device` into this rank's own."""
+    if not dist.is_torchelastic_launched():
+        yield
+        return
+    if args.device.type == "cuda":
+        args.device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(args.device)
+    dist.init_process_group(dist.get_default_backend_for_device(args.device))
+    yield
+    # Not after an error: its traceback keeps DistributedDataParallel alive, and torch can deadlock
+    # if that outlives the group.
+    dist.destroy_process_group()
 
 
 def load_or_exit(load: Callable[[Path], Data], path: Path) -> Data:

@@ -48,6 +48,11 @@ def is_batched(x: torch.Tensor) -> bool:
     return is_vmapped or _functorch.is_legacy_batchedtensor(x)
 
 
+def run_last_in_backward(node: Any) -> None:
+    """Of the nodes that are ready, autograd runs the one with the highest number first."""
+    node._set_sequence_nr(0)
+
+
 def version_of(x: torch.Tensor | None) -> int:
     """The writes into `x` that torch has counted."""
     return 0 if x is None or x.is_inference() else x._version

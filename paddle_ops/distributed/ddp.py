@@ -1,4 +1,4 @@
-"""Takes tables out of DistributedDataParallel's hands, and averages them in its backward pass.
+"""Takes tables out of DistributedDataParallel's hands, and averages copies in its backward pass.
 
 This file holds all that the package knows of DistributedDataParallel's private names.
 """
@@ -18,6 +18,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel.distributed import DistributedDataParallel, _find_tensors
 
 from paddle_ops.distributed.replicas import Replicas, replicas_among
+from paddle_ops.rows.shards import shard_of, splitting_groups
 
 
 @functools.cache
@@ -32,16 +33,42 @@ def _on_new_submodule(ddp: Module, name: str, model: Module | None) -> None:
         return
     owners = replicas_among(set(model.parameters()))
     tables = {replicas.tables[name] for replicas, names in owners for name in names}
-    names = [name for name, p in model.named_parameters(remove_duplicate=False) if p in tables]
-    if names:
-        if not any(p.requires_grad and p not in tables for p in model.parameters()):
-            raise RuntimeError(  # A reducer without parameters would crash the process.
-                "DistributedDataParallel is not needed for a model that trains only tables: "
-                "they stay in step without it"
-            )
-        # The reducer spells a parameter of the root module with a leading dot.
-        ddp.parameters_to_ignore.update(names, (f".{name}" for name in names))
+    parts = {param for param in model.parameters() if shard_of(param)}
+    ours = tables | parts
+    if not ours:
+        return
+    if not any(p.requires_grad and p not in ours for p in model.parameters()):
+        raise RuntimeError(  # A reducer without parameters would crash the process.
+            "DistributedDataParallel is not needed for a model that trains only tables: "
+            "they stay in step without it"
+        )
+    names = [name for name, p in model.named_parameters(remove_duplicate=False) if p in ours]
+    # The reducer spells a parameter of the root module with a leading dot.
+    ddp.parameters_to_ignore.update(names, (f".{name}" for name in names))
+    if tables:
         _Link(ddp, model, tables)
+    if parts:
+        _check_same_ranks(ddp, parts)
+        ddp.register_forward_pre_hook(_refuse_join)
+
+
+def _check_same_ranks(ddp: DistributedDataParallel, parts: set[Tensor]) -> None:
+    wrapped = sorted(dist.get_process_group_ranks(ddp.process_group))
+    for part in parts:
+        if (sharded := sorted(dist.get_process_group_ranks(*splitting_groups(part)))) != wrapped:
+            raise ValueError(
+                f"a table is sharded over the ranks {sharded}, but DistributedDataParallel "
+                f"averages over {wrapped}, so nothing would keep the table's copies in step"
+            )
+
+
+@torch._disable_dynamo
+def _refuse_join(ddp: DistributedDataParallel, _: Any) -> None:
+    if _waits_for_others(ddp):
+        raise RuntimeError(
+            "under join() a rank that has finished would stop serving its rows of a sharded "
+            "table: give that rank empty batches instead"
+        )
 
 
 def _at_end_of_backward(callback: Any) -> None:

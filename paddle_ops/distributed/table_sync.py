@@ -17,7 +17,8 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from paddle_ops.distributed.ddp import watch_wrappers
 from paddle_ops.distributed.exchange import Exchange
 from paddle_ops.distributed.replicas import Replicas, mark_averaged, replicas_among
-from paddle_ops.rows.shards import around_clipping
+from paddle_ops.nn.collection import EmbeddingBagCollection
+from paddle_ops.rows.shards import around_clipping, shard_of
 
 
 class TableSync:
@@ -29,8 +30,8 @@ class TableSync:
 
     Args:
         model: not yet wrapped, and on its device.
-        tables: parameters of `model` with sparse gradients, besides those of its `Embedding` and
-            `EmbeddingBag` layers that have `sparse=True`.
+        tables: parameters of `model` with sparse gradients, besides those of its unsharded
+            collections and of its `Embedding` and `EmbeddingBag` layers that have `sparse=True`.
         group: by default, all processes.
 
     >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
@@ -80,6 +81,8 @@ def _sparse_tables(model: Module) -> Iterator[Tensor]:
     for layer in model.modules():
         if isinstance(layer, torch.nn.Embedding | torch.nn.EmbeddingBag) and layer.sparse:
             yield layer.weight
+        elif isinstance(layer, EmbeddingBagCollection):
+            yield from (table for table in layer.parameters() if not shard_of(table))
 
 
 def _named_tables(model: Module, extra: Iterable[Tensor] | None) -> dict[str, Tensor]:
@@ -96,6 +99,8 @@ def _named_tables(model: Module, extra: Iterable[Tensor] | None) -> dict[str, Te
         raise ValueError("there are no tables: use layers with sparse=True, or pass `tables`")
     if not tables <= params:
         raise ValueError("tables holds a tensor that is not a parameter of model")
+    if any(map(shard_of, tables)):
+        raise ValueError("tables holds a sharded table, of which the ranks have no copies to sync")
     names: dict[Tensor, str] = {}
     for name, param in sorted(model.named_parameters(remove_duplicate=False)):
         if param in tables:

@@ -14,7 +14,14 @@ from torch.optim.optimizer import ParamsT
 from paddle_ops._core.checks import HALVES, accumulator_dtype, as_int, check_shape
 from paddle_ops.rows.gradients import as_selected_rows, gradient_terms
 from paddle_ops.rows.receivers import RECEIVERS
-from paddle_ops.rows.shards import is_dtensor, local, local_gradient, splitting_groups
+from paddle_ops.rows.shards import (
+    is_dtensor,
+    local,
+    local_gradient,
+    own_rows,
+    splitting_groups,
+    with_whole_shapes,
+)
 from paddle_ops.rows.update import Options, Rule, Terms, update_table
 
 Group = dict[str, Any]
@@ -208,6 +215,9 @@ class RowSparseOptimizer(Optimizer):
             if twin.state[wide]:
                 self.state[param] = twin.state[wide]
 
+    def state_dict(self) -> dict[str, Any]:
+        return with_whole_shapes(super().state_dict(), self.param_groups)
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copies a checkpoint of this optimizer or of torch's. Options that it lacks are kept."""
         buffers: dict[Tensor, dict[str, Tensor]] = {}
@@ -253,6 +263,7 @@ class RowSparseOptimizer(Optimizer):
             )
         buffers, shape = self._buffers_in(state), self._buffer_shape(group, param)
         for name, buffer in buffers.items():
+            buffer = own_rows(f"the checkpoint's {name}", buffer, param)
             # torch.distributed.checkpoint fills our own buffers, which need no second copy.
             is_foreign = buffer is not self.state.get(param, {}).get(name)
             buffer = buffer.to(param.device, accumulator_dtype(param.dtype), copy=is_foreign)

@@ -24,6 +24,28 @@ def with_final_gradients(params: list[Tensor]) -> Iterator[list[Tensor]]:
         yield [param for param in params if param.grad is not None]
 
 
+def shard_of(param: Tensor) -> Any:
+    """The `Shard` of distributed/shard.py, if `param` is this rank's part of a sharded table."""
+    return getattr(param, "_shard", None)
+
+
+def with_whole_shapes(saved: dict[str, Any], groups: list[dict[str, Any]]) -> dict[str, Any]:
+    """An optimizer's state dict, in which the state of a sharded table says which rows it holds."""
+    for group, saved_group in zip(groups, saved["param_groups"]):
+        for param, key in zip(group["params"], saved_group["params"]):
+            if (shard := shard_of(param)) and key in saved["state"]:
+                saved["state"][key] = {
+                    name: shard.as_whole(x) if isinstance(x, Tensor) and x.dim() else x
+                    for name, x in saved["state"][key].items()
+                }
+    return saved
+
+
+def own_rows(name: str, saved: Tensor, param: Tensor) -> Tensor:
+    """What this rank keeps of a checkpoint's tensor that has a row for each of the parameter's."""
+    return shard.own_rows(name, saved) if (shard := shard_of(param)) else saved
+
+
 def is_dtensor(x: Any) -> bool:
     # Importing DTensor takes a second, and there is none before someone has imported it.
     module = sys.modules.get("torch.distributed.tensor")
@@ -44,6 +66,8 @@ def local_gradient(param: Any) -> Tensor:
 
 def splitting_groups(param: Any) -> tuple[dist.ProcessGroup, ...]:
     """The process groups whose ranks hold different parts of the parameter."""
+    if shard := shard_of(param):
+        return (shard.group or dist.group.WORLD,)
     if not is_dtensor(param):
         return ()
     groups = zip(param.device_mesh.get_all_groups(), param.placements)

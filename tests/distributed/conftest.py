@@ -1,16 +1,13 @@
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
-
 import pytest
 import torch
 import torch.distributed as dist
 
-from tests.distributed.world import ON_LOOPBACK, World, join, leave
+from tests.distributed.world import ON_LOOPBACK, World, join, leave, new_process
 
 
 @pytest.fixture(scope="package")
 def processes():
-    pools = [ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for _ in range(3)]
+    pools = [new_process() for _ in range(3)]
     yield pools
     for pool in pools:
         pool.shutdown()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from examples import graph_networks, recommender
+from examples import dlrm, graph_networks, recommender
 
 pytestmark = pytest.mark.wiring
 
@@ -32,3 +32,9 @@ def test_movietweetings(device, capsys):
     options = ["--held-out", "last", "--device", device]
     recommender.main(["--data", data_set("ids_movietweetings.npz"), *options])
     assert float(capsys.readouterr().out.split()[-1]) <= 1.75
+
+
+def test_clicks_from_movietweetings(device, capsys):
+    """Predicting the mean gives a log loss of 0.693."""
+    dlrm.main(["--data", data_set("ids_movietweetings.npz"), "--device", device])
+    assert float(capsys.readouterr().out.split()[-1]) <= 0.58

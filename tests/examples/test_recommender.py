@@ -1,12 +1,11 @@
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 import pytest
 import torch
 
 from examples import recommender
 from examples.inputs import load_or_exit
-from tests.distributed.world import free_port, launch
+from examples.ratings import generate_ratings, load_ratings
+from tests.distributed.world import run_ranks
 from tests.optim.cases import assert_identical
 
 pytestmark = pytest.mark.wiring
@@ -34,24 +33,15 @@ def test_learns_and_resumes_with_identical_results(tmp_path, device, capsys):
 
 
 def on_two_nodes(folder, *options):
-    """Runs torchrun in `folder/0` and in `folder/1`, which stand for disks that are not shared."""
-    port = free_port()
-
-    def node(rank):
-        (folder / str(rank)).mkdir(exist_ok=True)
-        example = ["--node-rank", str(rank), "-m", "examples.recommender", *options]
-        return launch(folder / str(rank), port, "--nnodes", "2", *example)
-
-    with ThreadPoolExecutor(2) as pool:
-        return list(pool.map(node, range(2)))
+    """Runs ranks in `folder/0` and `folder/1`, which stand for disks that are not shared."""
+    return run_ranks(recommender.main, [folder / "0", folder / "1"], *options)
 
 
-def test_torchrun_continues_like_one_process(tmp_path):
+def test_two_ranks_continue_like_one_process(tmp_path):
     train(tmp_path / "0" / "run.pt", 1)
     first, second = on_two_nodes(tmp_path, "--epochs", "2", "--checkpoint", "run.pt")
-    assert first.returncode == second.returncode == 0, first.stderr + second.stderr
-    assert first.stdout.count("training RMSE") == first.stdout.count("test RMSE") == 1
-    assert not second.stdout
+    assert first.count("training RMSE") == first.count("test RMSE") == 1
+    assert not second
     expected = train(tmp_path / "one.pt", 2)["model"]
     torch.testing.assert_close(
         torch.load(tmp_path / "0" / "run.pt")["model"], expected, rtol=0, atol=1e-4
@@ -60,16 +50,16 @@ def test_torchrun_continues_like_one_process(tmp_path):
 
 def test_bad_checkpoint_ends_every_rank(tmp_path):
     (tmp_path / "0" / "run.pt").mkdir(parents=True)
-    for node in on_two_nodes(tmp_path, "--checkpoint", "run.pt"):
-        assert node.returncode and "Cannot use run.pt" in node.stderr
+    for output in on_two_nodes(tmp_path, "--checkpoint", "run.pt"):
+        assert output.startswith("exit: Cannot use run.pt")
 
 
 def test_different_ratings_end_every_rank(tmp_path):
     for rank in range(2):
         (tmp_path / str(rank)).mkdir()
         np.savez(tmp_path / str(rank) / "data.npz", **ARRAYS | {"rating": [rank, 7, 5, 4]})
-    for node in on_two_nodes(tmp_path, "--data", "data.npz"):
-        assert node.returncode and "different ratings" in node.stderr
+    for output in on_two_nodes(tmp_path, "--data", "data.npz"):
+        assert output.startswith("exit: The ranks have different ratings")
 
 
 @pytest.mark.parametrize(
@@ -112,7 +102,7 @@ def test_unusable_checkpoint_fails_before_training(tmp_path, capsys, name, messa
 
 
 def test_the_order_of_the_file_does_not_matter(write_npz, capsys):
-    ratings, outputs = recommender.generate_ratings(4000, 100, 50), []
+    ratings, outputs = generate_ratings(4000, 100, 50), []
     for order in (torch.arange(4000), ratings.users.argsort()):
         path = write_npz(dict(zip(ARRAYS, ratings.take(order))))
         recommender.main(["--data", str(path), "--epochs", "1"])
@@ -149,11 +139,11 @@ def test_large_ids_cost_one_row_each(write_npz, tmp_path):
 def test_damage_to_any_byte_is_harmless_or_named(tmp_path):
     path = tmp_path / "data.npz"
     np.savez_compressed(path, **ARRAYS)
-    whole, expected = path.read_bytes(), recommender.load_ratings(path).checksum()
+    whole, expected = path.read_bytes(), load_ratings(path).checksum()
     for i, byte in enumerate(whole):
         path.write_bytes(whole[:i] + bytes([byte ^ 0xFF]) + whole[i + 1 :])
         try:
-            assert load_or_exit(recommender.load_ratings, path).checksum() == expected
+            assert load_or_exit(load_ratings, path).checksum() == expected
         except SystemExit as error:
             assert "damaged" in str(error) or "no array" in str(error)
 

@@ -26,6 +26,8 @@ torch.use_deterministic_algorithms(True, warn_only=True)
 # The tests of convolutions expect cuBLAS, too, to round only once.
 torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
 torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+torch.backends.cudnn.allow_tf32 = False
+torch.backends.cudnn.deterministic = True
 
 
 def pytest_addoption(parser):

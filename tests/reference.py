@@ -49,9 +49,41 @@ def row_conv(x, offsets, weight, bias, start):
     return out if bias is None else out + _wide(bias)
 
 
+def conv1d(x, offsets, weight, bias, padding=(0, 0), mode="constant", **options):
+    """The results of all sequences, in a list."""
+    span = (weight.shape[2] - 1) * options.get("dilation", 1) + 1
+    nothing = _wide(x)[:0, :1].sum() + _wide(weight)[:, 0, 0].expand(0, -1)
+
+    def convolve(s):
+        if len(s) == 0 or len(s) + sum(padding) < span:
+            return nothing if bias is None else nothing + _wide(bias)
+        padded = torch.nn.functional.pad(s.T[None], padding, mode)
+        return torch.conv1d(padded, _wide(weight), _wide(bias), **options)[0].T
+
+    return [convolve(s) for s in (*_sequences(x, offsets), _wide(x)[:0])]
+
+
+def row_conv_from(state, x, offsets, weight, bias):
+    """A causal convolution's result, and the final state."""
+    kept = len(weight) - 1
+    joined = [torch.cat(pair) for pair in zip(_wide(state), _sequences(x, offsets))]
+    rows = torch.cat([_wide(x)[:0], _wide(state).flatten(0, 1)[:0], *joined])
+    cut = offsets.cpu() + kept * torch.arange(len(offsets))
+    y = _each(lambda s: s[kept:], row_conv(rows, cut, weight, bias, -kept), cut)
+    return y, torch.cat([_wide(state)[:0], *(s[None, len(s) - kept :] for s in joined)])
+
+
 def _pool(s, reduce, fill):
     if len(s) == 0:
         return s.sum(0) + fill
+    if reduce == "logsumexp":
+        masked_out = (s == -torch.inf).all(0)
+        return s.masked_fill(masked_out, 0).logsumexp(0).masked_fill(masked_out, -torch.inf)
+    if reduce in ("var", "std"):
+        variance = (s - s.mean(0)).square().mean(0)
+        is_zero = variance == 0
+        root = variance.masked_fill(is_zero, 1).sqrt().masked_fill(is_zero, 0)
+        return variance if reduce == "var" else root
     if reduce in ("max", "min"):
         first = s.argmax(0, keepdim=True) if reduce == "max" else s.argmin(0, keepdim=True)
         return s.gather(0, first)[0]
@@ -72,6 +104,14 @@ def sequence_softmax(x, offsets):
         return s.masked_fill(masked_out, 0).softmax(0).masked_fill(masked_out, 0)
 
     return _each(softmax, x, offsets)
+
+
+def sequence_log_softmax(x, offsets):
+    def log_softmax(s):
+        masked_out = (s == -torch.inf).all(0)
+        return s.masked_fill(masked_out, 0).log_softmax(0).masked_fill(masked_out, -torch.inf)
+
+    return _each(log_softmax, x, offsets)
 
 
 def sequence_reverse(x, offsets):

@@ -15,6 +15,8 @@ from torch.utils.cpp_extension import COMMON_NVCC_FLAGS, include_paths
 
 FLAGS = ["-std=c++20", "-O3", "-DUSE_CUDA", "-DTORCH_TARGET_VERSION=0x020a000000000000", "-Icsrc"]
 WIDE_LOAD = re.compile(r"ld\.global[\w.:]*\.(v4\.[ubf]32|v2\.[ubf]64)")
+# A tile holds four columns whatever their dtype, which in half precision are 8 bytes.
+TILE_LOAD = re.compile(r"ld\.global[\w.:]*\.(v4\.\w+|v2\.[ubf](32|64))")
 USAGE = re.compile(
     r"Compiling entry function '(\w+)'.*?(\d+) bytes stack frame, "
     r"(\d+) bytes spill stores.*?Used (\d+) registers",
@@ -43,7 +45,7 @@ def kernels_in(source: Path, architecture: str) -> list[tuple[str, int, int, int
             int(registers),
             int(stack),
             int(spilled),
-            bool(WIDE_LOAD.search(bodies[name])),
+            bool((TILE_LOAD if "tiles_kernel" in name else WIDE_LOAD).search(bodies[name])),
         )
         for name, stack, spilled, registers in USAGE.findall(usage)
     ]

@@ -1,8 +1,9 @@
 // Sequence convolution as matrix products over lists of row pointers. No window is ever copied,
-// and taps that would read zeros are left out of the lists. CUDA uses library GEMMs on tiles.
+// and taps that would read zeros are left out of the lists. ops/conv_layouts.h has the other
+// routes.
 #include <algorithm>
 
-#include "ops/window.h"
+#include "ops/conv_taps.h"
 
 namespace paddle_ops {
 namespace {
@@ -42,26 +43,34 @@ KERNEL_INLINE void pack_row(A* to, const A* from, int64_t available) {
   std::fill(std::copy_n(from, available, to), to + N, A(0));
 }
 
-struct Convolution {
-  Segments segments;
-  Window window;
-  Matrix x, padding;
-
-  // Lists the rows in [begin, end) for which `tap` reads something, and what they read.
-  template <class A>
-  int64_t list(int64_t tap, int64_t begin, int64_t end, int64_t* rows, const A** sources) const {
-    int64_t count = 0;
-    segments.for_entries(Alone{}, begin, end, [&](int64_t row, const Segment& sequence) {
-      rows[count] = row;
-      sources[count] = window.source<A>(x, padding, row, tap, sequence);
-      count += sources[count] != nullptr;
-    });
-    return count;
-  }
-};
+// Lists the rows in [begin, end) for which `tap` reads something, and what they read.
+template <class A>
+int64_t list_reads(const ConvTaps& conv, int64_t tap, int64_t begin, int64_t end, int64_t* rows,
+                   const A** sources) {
+  int64_t count = 0;
+  conv.segments.for_parts(
+      Alone{}, begin, end, [&](const Segment& sequence, int64_t first, int64_t last) {
+        const Segment from = conv.sources[sequence.index];
+        if (conv.transposed) {  // Every output that the tap belongs to has read one of the rows.
+          const int64_t origin = sequence.begin + conv.start + tap * conv.dilation;
+          int64_t t = ceil_div(greater<int64_t>(0, first - origin), conv.stride);
+          for (; t < from.length() && origin + t * conv.stride < last; ++t, ++count) {
+            rows[count] = origin + t * conv.stride;
+            sources[count] = conv.x.row<A>(from.begin + t);
+          }
+          return;
+        }
+        for (int64_t row = first; row < last; ++row) {
+          rows[count] = row;
+          sources[count] = conv.source<A>(from, row - sequence.begin, tap);
+          count += sources[count] != nullptr;
+        }
+      });
+  return count;
+}
 
 template <class A, int N>
-void convolve(Call& call, const Convolution& conv, const Matrix& weight, const Matrix& bias,
+void convolve(Call& call, const ConvTaps& conv, const Matrix& weight, const Matrix& bias,
               const Matrix& out) {
   const int64_t depth = conv.x.width, panels = ceil_div(out.width, N);
   A* packed = call.scratch<A>(weight.rows, panels * N);
@@ -91,8 +100,8 @@ void convolve(Call& call, const Convolution& conv, const Matrix& weight, const M
       for (int64_t row = begin; bias && row < end; ++row) {
         pack_row<N>(buffer + (row - begin) * N, bias.row<A>(0) + p * N, columns);
       }
-      for (int64_t tap = 0; tap < conv.window.length; ++tap) {
-        const int64_t count = conv.list(tap, begin, end, rows, sources);
+      for (int64_t tap = 0; tap < conv.length; ++tap) {
+        const int64_t count = list_reads(conv, tap, begin, end, rows, sources);
         std::fill_n(rows + count, kRows, begin + kBlockRows);
         std::fill_n(sources + count, kRows, sources[0]);
         for (int64_t k0 = 0; k0 < depth; k0 += kDepth) {
@@ -120,12 +129,12 @@ void convolve(Call& call, const Convolution& conv, const Matrix& weight, const M
 // An item is one tap and a strip of panels, over a group of rows. Groups are fixed by the shapes
 // alone and added in order, so the result does not depend on the thread count.
 template <class A, int N>
-void convolve_backward_weight(Call& call, const Convolution& conv, const Matrix& grad,
+void convolve_backward_weight(Call& call, const ConvTaps& conv, const Matrix& grad,
                               const Matrix& out) {
   constexpr int64_t kEnoughItems = 64, kFewestGroupRows = 2048;
   // Reading x down its columns misses L1, so narrow panels share one reading.
   constexpr int64_t kStrip = kRegisterBytes == 64 ? 1 : 8;
-  const int64_t depth = conv.x.width, taps = conv.window.length, panels = ceil_div(out.width, N);
+  const int64_t depth = conv.x.width, taps = conv.length, panels = ceil_div(out.width, N);
   const int64_t strips = ceil_div(panels, kStrip), parts = taps * panels;
   const int64_t groups =
       std::clamp<int64_t>(grad.rows / kFewestGroupRows, 1, ceil_div(kEnoughItems, taps * strips));
@@ -146,7 +155,8 @@ void convolve_backward_weight(Call& call, const Convolution& conv, const Matrix&
     const A* sources[kDepth + 1];
     std::fill_n(partial, used * part_size, A(0));
     for (int64_t begin = first; begin < last; begin += kDepth) {
-      const int64_t count = conv.list(tap, begin, lesser(last, begin + kDepth), rows, sources);
+      const int64_t count =
+          list_reads(conv, tap, begin, lesser(last, begin + kDepth), rows, sources);
       for (int64_t k = 0; k < count; ++k) {
         for (int64_t p = 0, column = first_panel * N; p < used; ++p, column += N)
           pack_row<N>(strip + (p * kDepth + k) * N, grad.row<A>(rows[k]) + column,
@@ -192,15 +202,6 @@ void convolve_backward_weight(Call& call, const Convolution& conv, const Matrix&
   });
 }
 
-Convolution make_convolution(Call& call, const Tensor& x, const OptionalTensor& padding,
-                             const Tensor& offsets, int64_t start, int64_t length) {
-  const Window window = Window::checked(start, length);
-  const Matrix rows = call.input("x", x);
-  require_index_size("the width of x", rows.width);
-  return {call.segments("offsets", offsets, rows.rows), window, rows,
-          call.input("padding_weight", padding, {window.padding_rows(), rows.width})};
-}
-
 template <class F>
 void dispatch_panel(Call& call, int64_t width, F f) {
   call.dispatch([&]<class T>() {
@@ -212,26 +213,22 @@ void dispatch_panel(Call& call, int64_t width, F f) {
   });
 }
 
-Tensor sequence_conv(const Tensor& x, const OptionalTensor& padding, const Tensor& weight,
-                     const OptionalTensor& bias, const Tensor& offsets, int64_t start,
-                     int64_t length) {
-  Call call(x);
-  const Convolution conv = make_convolution(call, x, padding, offsets, start, length);
-  const Matrix filter = call.input("weight", weight, {length * conv.x.width});
+Tensor sequence_conv(const ConvArguments& given, const Tensor& weight, const OptionalTensor& bias) {
+  Call call(given.x);
+  const ConvTaps conv(call, given);
+  const Matrix filter = call.input("weight", weight, {conv.length * conv.x.width});
   const Matrix added = call.input_row("bias", bias, filter.width);
-  const Result out = call.result({conv.x.rows, filter.width});
+  const Result out = call.result({given.out_rows, filter.width});
   dispatch_panel(call, out.width,
                  [&]<class A, int N>() { convolve<A, N>(call, conv, filter, added, out); });
   return out.tensor;
 }
 
-Tensor sequence_conv_backward_weight(const Tensor& x, const OptionalTensor& padding,
-                                     const Tensor& grad_out, const Tensor& offsets, int64_t start,
-                                     int64_t length) {
-  Call call(x);
-  const Convolution conv = make_convolution(call, x, padding, offsets, start, length);
-  const Matrix grad = call.input("grad_out", grad_out, {conv.x.rows});
-  const Result out = call.result({length * conv.x.width, grad.width});
+Tensor sequence_conv_backward_weight(const ConvArguments& given, const Tensor& grad_out) {
+  Call call(given.x);
+  const ConvTaps conv(call, given);
+  const Matrix grad = call.input("grad_out", grad_out, {given.out_rows});
+  const Result out = call.result({conv.length * conv.x.width, grad.width});
   dispatch_panel(call, out.width,
                  [&]<class A, int N>() { convolve_backward_weight<A, N>(call, conv, grad, out); });
   return out.tensor;
@@ -240,11 +237,10 @@ Tensor sequence_conv_backward_weight(const Tensor& x, const OptionalTensor& padd
 }  // namespace
 
 PADDLE_OPS_ENTRIES(sequence_conv) {
-  const std::string window = "Tensor offsets, int start, int length) -> Tensor";
   entries.add<&sequence_conv>("sequence_conv",
-                              "(Tensor x, Tensor? padding, Tensor weight, Tensor? bias, " + window);
-  entries.add<&sequence_conv_backward_weight>(
-      "sequence_conv_backward_weight", "(Tensor x, Tensor? padding, Tensor grad_out, " + window);
+                              "(" + kConv + ", Tensor weight, Tensor? bias) -> Tensor");
+  entries.add<&sequence_conv_backward_weight>("sequence_conv_backward_weight",
+                                              "(" + kConv + ", Tensor grad_out) -> Tensor");
 }
 
 }  // namespace paddle_ops

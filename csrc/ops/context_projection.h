@@ -11,32 +11,30 @@ struct ProjectRows {
   Segments segments;
   Window window;
   Matrix out, x, padding;
-  int64_t first_row;
   bool accumulate;
 
   template <class AnyTeam>
   KERNEL_INLINE void operator()(const AnyTeam& team, int64_t begin, int64_t end) const {
-    segments.for_entries(
-        team, first_row + begin, first_row + end, [&](int64_t row, const Segment& sequence) {
-          T* to = out.row<T>(row - first_row);
-          const Range inside = window.taps_inside(row, sequence);
-          if (!accumulate && x.stride == x.width && inside.end - inside.begin == window.length) {
-            return team.copy(out, to, x.row<T>(row + window.start), out.width);
-          }
-          for (int64_t tap = 0; tap < window.length; ++tap, to += x.width) {
-            const T* from = window.source<T>(x, padding, row, tap, sequence);
-            if (accumulate) {
-              if (!from) continue;
-              team.columns(x.width, [&]<int N>(Lanes<N>, int64_t c) {
-                store_or_add(out, to + c, load<N>(from + c), true);
-              });
-            } else if (from) {
-              team.copy(out, to, from, x.width);
-            } else {
-              fill_row(team, to, x.width, 0);
-            }
-          }
-        });
+    segments.for_entries(team, begin, end, [&](int64_t row, const Segment& sequence) {
+      T* to = out.row<T>(row);
+      const Range inside = window.taps_inside(row, sequence);
+      if (!accumulate && x.stride == x.width && inside.end - inside.begin == window.length) {
+        return team.copy(out, to, x.row<T>(row + window.start), out.width);
+      }
+      for (int64_t tap = 0; tap < window.length; ++tap, to += x.width) {
+        const T* from = window.source<T>(x, padding, row, tap, sequence);
+        if (accumulate) {
+          if (!from) continue;
+          team.columns(x.width, [&]<int N>(Lanes<N>, int64_t c) {
+            store_or_add(out, to + c, load<N>(from + c), true);
+          });
+        } else if (from) {
+          team.copy(out, to, from, x.width);
+        } else {
+          fill_row(team, to, x.width, 0);
+        }
+      }
+    });
   }
 };
 
@@ -54,12 +52,11 @@ struct GatherBlocks {
     segments.for_entries(team, begin, end, [&](int64_t row, const Segment& sequence) {
       const Range taps = mirrored.taps_inside(row, sequence);
       team.template columns<kTileRegisters>(width, [&]<int N>(Lanes<N>, int64_t c) {
-        Vec<Acc<T>, N> sum{};
-        for (int64_t tap = taps.begin; tap < taps.end; ++tap) {
+        const auto sum = sum_of<T, N>(taps.begin, taps.end, [&](int64_t tap) LAMBDA_INLINE {
           const int64_t from = row + mirrored.start + tap, block = mirrored.length - 1 - tap;
           prefetch_below<N>(from, block * width + c);
-          sum = sum + load<N>(grad_out.row<T>(from) + block * width + c);
-        }
+          return grad_out.row<T>(from) + block * width + c;
+        });
         store_or_add(grad_x, grad_x.row<T>(row) + c, sum, accumulate);
       });
     });
@@ -76,7 +73,7 @@ struct GatherBlocks {
   }
 };
 
-// The blocks that one padding row was copied to, over a range of sequences.
+// The blocks that one padding row was copied to, in the sequences that begin in a range of rows.
 template <class T>
 struct PaddingTerms {
   Segments segments;
@@ -90,8 +87,14 @@ struct PaddingTerms {
     Vec<Acc<T>, N> sum{};
     const Window mirrored = window.mirrored();
     const int64_t distance = padding_row - window.rows_before();
-    for (int64_t i = first; i < last; ++i) {
-      const Segment sequence = segments[i];
+    // Only sequences of this length reach the row, so each step may skip as many rows.
+    const int64_t shortest =
+        greater<int64_t>(1, distance < 0 ? distance + mirrored.start + 1 : window.start - distance);
+    Segment sequence;
+    for (int64_t row = first; row < last && row + shortest <= segments.entries;
+         row = sequence.end) {
+      sequence = segments.advance(sequence, row + shortest - 1, Alone{});
+      if (sequence.begin < first || sequence.begin >= last) continue;
       const int64_t at = distance + (distance < 0 ? sequence.begin : sequence.end);
       const Range taps = mirrored.taps_inside(at, sequence);
       for (int64_t tap = taps.begin; tap < taps.end; ++tap) {
@@ -103,24 +106,20 @@ struct PaddingTerms {
   }
 };
 
-// A caller's `out` may hold only some rows, from `first_row` on, to work tile by tile.
 inline Tensor context_projection(const Target& target, const Tensor& x,
                                  const OptionalTensor& padding, const Tensor& offsets,
-                                 int64_t start, int64_t length, int64_t first_row) {
+                                 int64_t start, int64_t length) {
   Call call(x);
   const Window window = Window::checked(start, length);
   const Matrix rows = call.input("x", x);
   const Matrix pads = call.input("padding_weight", padding, {window.padding_rows(), rows.width});
-  const int64_t count = target.out ? sizes_of(*target.out)[0] : rows.rows;
-  require(0 <= first_row && first_row <= rows.rows - count, "out does not fit the rows of x");
   require(rows.width <= std::numeric_limits<int64_t>::max() / length, "the result is too wide");
   const Segments segments = call.segments("offsets", offsets, rows.rows);
-  Result out = call.result(target, {count, length * rows.width});
+  Result out = call.result(target, {rows.rows, length * rows.width});
   out.streams &= rows.width * x.element_size() % 64 == 0;  // Each block must be whole cache lines.
   call.dispatch([&]<class T>() {
-    call.for_rows<T>(
-        {out.rows, rows.width, length, kStrip},
-        ProjectRows<T>{segments, window, out, rows, pads, first_row, target.accumulate});
+    call.for_rows<T>({out.rows, rows.width, length, team_strip("project_strip", kStrip)},
+                     ProjectRows<T>{segments, window, out, rows, pads, target.accumulate});
   });
   return out.tensor;
 }
@@ -138,14 +137,13 @@ inline Tensor context_projection_backward(const Target& target, const Tensor& gr
   const Segments segments = call.segments("offsets", offsets, grad.rows);
   const Result out = call.result(target, {of_padding ? window.padding_rows() : grad.rows, width});
   // Groups are made large enough that their partial sums stay smaller than grad_out.
-  const int64_t most_groups = greater<int64_t>(1, grad.rows / (out.rows + 1));
-  const int64_t group_size = greater<int64_t>(16, ceil_div(segments.count, most_groups));
+  const int64_t group_size = greater<int64_t>(kOnGpu ? 128 : 512, out.rows);
   call.dispatch([&]<class T>() {
     if (of_padding) {
-      return sum_over_batch<T>(call, PaddingTerms<T>{segments, window, grad, width}, segments.count,
+      return sum_over_batch<T>(call, PaddingTerms<T>{segments, window, grad, width}, grad.rows,
                                group_size, out, target.accumulate);
     }
-    call.for_rows<T>({out.rows, width, length, kStrip},
+    call.for_rows<T>({out.rows, width, length, team_strip("gather_strip", kStrip)},
                      GatherBlocks<T>{segments, window.mirrored(), out, grad, target.accumulate});
   });
   return out.tensor;
@@ -153,8 +151,7 @@ inline Tensor context_projection_backward(const Target& target, const Tensor& gr
 
 PADDLE_OPS_ENTRIES(context_projection) {
   entries.add_with_out<&context_projection>(
-      "context_projection",
-      "Tensor x, Tensor? padding, Tensor offsets, int start, int length, int first_row");
+      "context_projection", "Tensor x, Tensor? padding, Tensor offsets, int start, int length");
   entries.add_with_out<&context_projection_backward>(
       "context_projection_backward",
       "Tensor grad_out, Tensor offsets, int start, int length, bool of_padding");

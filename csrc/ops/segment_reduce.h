@@ -26,27 +26,6 @@ std::tuple<Tensor, Tensor> extreme_of_segments(Call& call, Gather gather, const 
   return {out.tensor, winners.tensor};
 }
 
-// The first or last row needs no reduction.
-template <class T>
-struct PickRows {
-  Segments segments;
-  Matrix out, source;
-  bool last;
-  Acc<T> fill;
-
-  template <class AnyTeam>
-  KERNEL_INLINE void operator()(const AnyTeam& team, int64_t begin, int64_t end) const {
-    for (int64_t i = begin; i < end; ++i) {
-      if (const Segment segment = segments[i]; segment.length() == 0) {
-        fill_row(team, out.row<T>(i), out.width, fill);
-      } else {
-        team.copy(out, out.row<T>(i), source.row<T>(last ? segment.end - 1 : segment.begin),
-                  out.width);
-      }
-    }
-  }
-};
-
 inline Tensor segment_reduce(const Tensor& x, const OptionalTensor& winners, int64_t code,
                              double fill, const PatternArguments& given) {
   Call call(x);
@@ -58,15 +37,7 @@ inline Tensor segment_reduce(const Tensor& x, const OptionalTensor& winners, int
   set_winners(call, gather, winners, true);
   const Pooling pooling = checked_pooling(code);
   const Result out = call.result(with_rows(x, lists.segments.count));
-  if (pooling < Pooling::kFirst) {
-    sum_segments(call, gather, out, pooling, fill);
-    return out.tensor;
-  }
-  require(!lists.order && !winners, "reduction ", code, " does not go with these arguments");
-  call.dispatch([&]<class T>() {
-    call.for_rows<T>({out.rows, out.width}, PickRows<T>{lists.segments, out, rows,
-                                                        pooling == Pooling::kLast, Acc<T>(fill)});
-  });
+  sum_segments(call, gather, out, pooling, fill);
   return out.tensor;
 }
 

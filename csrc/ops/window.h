@@ -2,8 +2,14 @@
 #pragma once
 
 #include "backend/call.h"
+#include "core/config.h"
 
 namespace paddle_ops {
+
+// Adjacent rows that one GPU team takes after searching for their sequence.
+inline int64_t team_strip(const char* name, int64_t rows) {
+  return kOnGpu ? greater<int64_t>(1, chosen(name, rows)) : 1;
+}
 
 struct Range {
   int64_t begin, end;

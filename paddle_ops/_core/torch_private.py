@@ -53,6 +53,13 @@ def run_last_in_backward(node: Any) -> None:
     node._set_sequence_nr(0)
 
 
+def cpu_multiplies(dtype: torch.dtype) -> bool:
+    """Whether oneDNN has instructions for products in this half precision, such as AMX's."""
+    if dtype is torch.bfloat16:
+        return torch.cpu._is_avx512_bf16_supported()
+    return dtype is torch.float16 and torch.cpu._is_amx_fp16_supported()
+
+
 def version_of(x: torch.Tensor | None) -> int:
     """The writes into `x` that torch has counted."""
     return 0 if x is None or x.is_inference() else x._version

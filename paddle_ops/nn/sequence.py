@@ -5,9 +5,8 @@ from torch import Tensor
 
 from paddle_ops._core.checks import as_float, as_int, choose
 from paddle_ops.nn.parameters import Device, optional_parameter, reset_to_zero
-from paddle_ops.segments.layout import POOLINGS
 from paddle_ops.sequence.context_projection import context_projection
-from paddle_ops.sequence.pool import sequence_pool
+from paddle_ops.sequence.pool import REDUCTIONS, check_correction, sequence_pool
 from paddle_ops.sequence.position_encoding import add_position_encoding, check_scales
 from paddle_ops.sequence.window import make_window
 
@@ -114,13 +113,19 @@ class SequencePool(torch.nn.Module):
     [[3.0], [2.0]]
     """
 
-    def __init__(self, reduce: str = "sum", pad_value: float = 0.0) -> None:
+    correction = 0  # For layers that were pickled without it.
+
+    def __init__(self, reduce: str = "sum", pad_value: float = 0.0, *, correction: int = 0) -> None:
         super().__init__()
-        choose("reduce", reduce, POOLINGS)
+        choose("reduce", reduce, REDUCTIONS)
         self.reduce, self.pad_value = reduce, as_float("pad_value", pad_value)
+        self.correction = check_correction(reduce, correction)
 
     def forward(self, x: Tensor, offsets: Tensor | None = None) -> Tensor:
-        return sequence_pool(x, offsets, reduce=self.reduce, pad_value=self.pad_value)
+        return sequence_pool(
+            x, offsets, reduce=self.reduce, pad_value=self.pad_value, correction=self.correction
+        )
 
     def extra_repr(self) -> str:
-        return f"reduce={self.reduce!r}, pad_value={self.pad_value}"
+        correction = f", correction={self.correction}" if self.correction else ""
+        return f"reduce={self.reduce!r}, pad_value={self.pad_value}{correction}"

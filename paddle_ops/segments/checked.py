@@ -94,6 +94,7 @@ def jagged_parts(name: str, x: Tensor) -> tuple[Tensor, Tensor]:
         raise TypeError(f"{name} is a nested tensor of layout {x.layout}, expected torch.jagged")
     if x._ragged_idx != 1 or x.lengths() is not None:  # type: ignore[attr-defined]
         raise ValueError(
-            f"{name} must be ragged in dimension 1 and have no holes; call .contiguous()"
+            f"{name} must be ragged in dimension 1 and have no holes; in place of "
+            "torch.nested.narrow, use sequence_slice or sequence_unpad"
         )
     return x.values(), x.offsets()  # type: ignore[attr-defined]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from paddle_ops._core.batching import fold_into_columns
+from paddle_ops._core.checks import FLOATS
 from paddle_ops._core.library import entry
 from paddle_ops._core.operator import Gradients, Operator, Samples, Saved, SymInt, operator
 from paddle_ops.segments.layout import Pooling, Segments
@@ -15,6 +16,12 @@ from paddle_ops.segments.plans import for_entry
 
 _reduce, _expand = entry("segment_reduce"), entry("segment_expand")
 _extreme = entry("segment_extreme")
+_pad, _repeat = entry("sequence_pad"), entry("sequence_repeat")
+
+
+def _only_moves(call: "SegmentReduce | SegmentExpand") -> bool:
+    """Whether the segments are plain sequences, whose rows can be moved in any dtype."""
+    return call.winners is None and call.segments.indices is None and call.segments.order is None
 
 
 @operator("segment_reduce")
@@ -32,6 +39,9 @@ class SegmentReduce(Operator):
     constants: ClassVar = {"fill": 0.0}
 
     def run(self) -> Tensor:
+        if self.pooling >= Pooling.FIRST and _only_moves(self):  # A padded batch of length 1.
+            keep = 1 + self.pooling - Pooling.FIRST
+            return _pad(self.x, None, self.segments.offsets, 1, keep, self.fill).squeeze_(1)
         return _reduce(self.x, self.winners, self.pooling, self.fill, *for_entry(self.segments))
 
     def fake(self) -> Tensor:
@@ -66,6 +76,8 @@ class SegmentExpand(Operator):
     linear_in = (("x", "added"),)
 
     def run(self) -> Tensor:
+        if self.x.dtype not in FLOATS and self.pooling == Pooling.SUM and _only_moves(self):
+            return _repeat(self.x, self.segments.offsets, self.entries)
         segments = for_entry(self.segments)
         return _expand(self.x, self.added, self.winners, self.pooling, self.entries, *segments)
 

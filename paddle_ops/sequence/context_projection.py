@@ -16,7 +16,7 @@ from paddle_ops._core.operator import Gradients, Operator, Samples, Saved, opera
 from paddle_ops.sequence.batch import pack
 from paddle_ops.sequence.window import Window, make_window
 
-_project, project_into = entry("context_projection"), entry("context_projection_into")
+_project, _project_into = entry("context_projection"), entry("context_projection_into")
 _gather, _gather_into = (
     entry("context_projection_backward"),
     entry("context_projection_backward_into"),
@@ -34,12 +34,10 @@ class ContextProjection(Operator):
     linear_in = (("x", "padding"),)
 
     def run(self) -> Tensor:
-        return _project(self.x, self.padding, self.offsets, self.start, self.length, 0)
+        return _project(self.x, self.padding, self.offsets, self.start, self.length)
 
     def run_into(self, out: Tensor, accumulate: bool) -> None:
-        project_into(
-            out, accumulate, self.x, self.padding, self.offsets, self.start, self.length, 0
-        )
+        _project_into(out, accumulate, self.x, self.padding, self.offsets, self.start, self.length)
 
     def fake(self) -> Tensor:
         return self.x.new_empty(self.x.shape[0], self.length * self.x.shape[1])
@@ -109,7 +107,7 @@ def context_projection(
     it is zero, or the row of `padding_weight` for that distance from the edge.
 
     Args:
-        x: `[T, D]` with `offsets [B + 1]`, or `[B, n, D]`, or jagged.
+        x: `[T, D]` or `[1, T, D]` with `offsets [B + 1]`, or `[B, n, D]`, or jagged.
         context_length: L, the rows per window.
         context_start: the first row's distance from t; by default `-(L // 2)`.
         padding_weight: `[max(0, -start) + max(0, start + L - 1), D]`, the rows before, then after.

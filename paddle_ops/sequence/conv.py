@@ -1,6 +1,6 @@
-"""Context projection and a filter as one operator."""
+"""The convolution behind `sequence_conv` and `packed_conv1d`, and its gradients."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -8,38 +8,51 @@ from torch import Tensor
 from paddle_ops._core.autocast import to_low_precision
 from paddle_ops._core.batching import fold_into_sequences
 from paddle_ops._core.checks import accumulator_dtype, check_floats, check_like
-from paddle_ops._core.operator import Gradients, Operator, Samples, Saved, operator
+from paddle_ops._core.operator import Gradients, Operator, Samples, Saved, SymInt, operator
+from paddle_ops._core.schema import fields_getter
 from paddle_ops.segments.reduce import column_sums, even_offsets
-from paddle_ops.sequence import conv_routes
 from paddle_ops.sequence.batch import pack
 from paddle_ops.sequence.context_projection import BackwardWeight
+from paddle_ops.sequence.conv_routes import Taps, choose_route
 from paddle_ops.sequence.window import Window, make_window
 
+_tap_fields = fields_getter(Taps._fields)
 
-def _input_gradients(
-    needs: frozenset[str], grad: Tensor, weight: Tensor, offsets: Tensor, window: Window
-) -> Gradients:
-    """The gradients of x and of the padding."""
+
+def _taps_of(call: Any) -> Taps:
+    return Taps(*_tap_fields(call))
+
+
+def _padding_gradient(grad: Tensor, weight: Tensor, offsets: Tensor, window: Window) -> Tensor:
+    """Only rows near an edge read padding, and all at one distance from it read the same rows.
+
+    So those are summed over the batch first, and the sums treated as one short sequence.
+    """
+    wide, total, sides = accumulator_dtype(grad.dtype), grad.shape[0], []
+    wide_grad, weight = grad.to(wide), weight.to(wide)
+    for rows, is_before in ((window.before, True), (window.after, False)):
+        near = min(rows, total) if isinstance(total, int) else rows
+        edge = BackwardWeight(wide_grad, offsets, -near if is_before else near, 1).apply()
+        cuts = even_offsets(1, rows, grad.device), even_offsets(1, near, grad.device)
+        taps = Taps(cuts[0], 0 if is_before else window.start - near, window.length, cuts[1])
+        sides.append(InputGradient(edge, weight, taps, rows).apply())
+    return torch.cat(sides).to(grad.dtype)
+
+
+def _input_gradients(saved: Saved, grad: Tensor, weight: Tensor, taps: Taps) -> Gradients:
     found = {}
-    if "x" in needs:
-        width, columns = weight.shape[0] // window.length, weight.shape[1]
-        taps = weight.reshape(window.length, width, columns).flip(0).transpose(1, 2)
-        mirrored = taps.reshape(window.length * columns, width)
-        found["x"] = SequenceConv(grad, None, mirrored, None, offsets, *window.mirrored()).apply()
-    if "padding" in needs:
-        # Only rows near an edge read padding, and all at one distance from it read the same rows.
-        # So sum them over the batch first, and treat the sums as one short sequence.
-        wide = accumulator_dtype(grad.dtype)
-        sides = (-window.before, window.after)
-        edges = [BackwardWeight(grad.to(wide), offsets, side, 1).apply() for side in sides]
-        short = even_offsets(1, window.padding_rows, grad.device)
-        blocks = SequenceConv(torch.cat(edges), None, weight.to(wide).T, None, short, 0, 1).apply()
-        found["padding"] = BackwardWeight(blocks, short, *window).apply().to(grad.dtype)
+    if "x" in saved.needs:
+        found["x"] = InputGradient(grad, weight, taps, saved.rows).apply()
+    if "padding" in saved.needs:
+        window = Window(taps.start, taps.length)
+        found["padding"] = _padding_gradient(grad, weight, taps.offsets, window)
     return found
 
 
 @operator("sequence_conv")
 class SequenceConv(Operator):
+    """The fields from `offsets` to `groups` are `Taps`. Rows of `padding` need their defaults."""
+
     x: Tensor
     padding: Tensor | None
     weight: Tensor
@@ -47,33 +60,72 @@ class SequenceConv(Operator):
     offsets: Tensor
     start: int
     length: int
+    out_offsets: Tensor | None = None
+    stride: int = 1
+    dilation: int = 1
+    groups: int = 1
+    out_rows: SymInt = 0  # Read only with `out_offsets`.
 
     linear_in = (("x", "padding"), ("weight", "bias"))
     constants: ClassVar = {"bias": None}
 
+    def _shape(self) -> tuple[int, int]:
+        return self.x.shape[0] if self.out_offsets is None else self.out_rows, self.weight.shape[1]
+
     def run(self) -> Tensor:
-        window = self.offsets, self.start, self.length
-        return conv_routes.convolve(self.x, self.padding, self.weight, self.bias, *window)
+        x, padding = self.x, self.padding
+        route = choose_route(x, _taps_of(self), x.shape, self._shape(), padding is not None)
+        return route.run("convolve", x, padding, self.weight, self.bias)
 
     def fake(self) -> Tensor:
-        return self.x.new_empty(self.x.shape[0], self.weight.shape[1])
+        return self.x.new_empty(self._shape())
 
     def gradients(self, grad: Tensor, saved: Saved) -> Gradients:
-        window = Window(self.start, self.length)
-        found = _input_gradients(saved.needs, grad, self.weight, self.offsets, window)
+        taps = _taps_of(self)
+        found = _input_gradients(saved, grad, self.weight, taps)
         if "weight" in saved.needs:
-            found["weight"] = WeightGradient(
-                self.x, self.padding, grad, self.offsets, *window
-            ).apply()
+            found["weight"] = WeightGradient(self.x, self.padding, grad, *taps).apply()
         if "bias" in saved.needs:
             found["bias"] = column_sums(grad)
         return found
 
     def fold(self, samples: Samples) -> Tensor | None:
-        return fold_into_sequences(self, samples, "x")
+        return fold_into_sequences(self, samples, "x") if self.out_offsets is None else None
 
     def flops(self) -> int:
-        return 2 * self.x.shape[0] * self.weight.numel()
+        return 2 * self._shape()[0] * self.weight.numel()
+
+
+@operator("sequence_conv_backward_data")
+class InputGradient(Operator):
+    grad_out: Tensor
+    weight: Tensor
+    taps: Taps
+    rows: SymInt
+
+    linear_in = (("grad_out",), ("weight",))
+
+    def _shape(self) -> tuple[int, int]:
+        return self.rows, self.weight.shape[0] // self.taps.length * self.taps.groups
+
+    def run(self) -> Tensor:
+        route = choose_route(self.grad_out, self.taps, self._shape(), self.grad_out.shape)
+        return route.run("input_gradient", self.grad_out, self.weight)
+
+    def fake(self) -> Tensor:
+        return self.grad_out.new_empty(self._shape())
+
+    def gradients(self, grad: Tensor, saved: Saved) -> Gradients:
+        found = {}
+        if "grad_out" in saved.needs:
+            call = SequenceConv(grad, None, self.weight, None, *self.taps, saved.rows)
+            found["grad_out"] = call.apply()
+        if "weight" in saved.needs:
+            found["weight"] = WeightGradient(grad, None, self.grad_out, *self.taps).apply()
+        return found
+
+    def flops(self) -> int:
+        return 2 * self.grad_out.shape[0] * self.weight.numel()
 
 
 @operator("sequence_conv_backward_weight")
@@ -84,26 +136,38 @@ class WeightGradient(Operator):
     offsets: Tensor
     start: int
     length: int
+    out_offsets: Tensor | None = None
+    stride: int = 1
+    dilation: int = 1
+    groups: int = 1
 
     linear_in = (("x", "padding"), ("grad_out",))
 
+    @classmethod
+    def forgotten(cls, needs: frozenset[str]) -> list[str]:
+        return []  # Its own gradient needs the number of rows of `grad_out`.
+
+    def _rows(self) -> int:
+        return self.length * (self.x.shape[1] // self.groups)
+
     def run(self) -> Tensor:
-        window = self.offsets, self.start, self.length
-        return conv_routes.weight_gradient(self.x, self.padding, self.grad_out, *window)
+        x, padding, grad = self.x, self.padding, self.grad_out
+        route = choose_route(x, _taps_of(self), x.shape, grad.shape, padding is not None)
+        return route.run("weight_gradient", x, padding, grad)
 
     def fake(self) -> Tensor:
-        return self.x.new_empty(self.length * self.x.shape[1], self.grad_out.shape[1])
+        return self.x.new_empty(self._rows(), self.grad_out.shape[1])
 
     def gradients(self, grad: Tensor, saved: Saved) -> Gradients:
-        window = Window(self.start, self.length)
-        found = _input_gradients(saved.needs, self.grad_out, grad, self.offsets, window)
+        taps = _taps_of(self)
+        found = _input_gradients(saved, self.grad_out, grad, taps)
         if "grad_out" in saved.needs:
-            call = SequenceConv(self.x, self.padding, grad, None, self.offsets, *window)
+            call = SequenceConv(self.x, self.padding, grad, None, *taps, self.grad_out.shape[0])
             found["grad_out"] = call.apply()
         return found
 
     def flops(self) -> int:
-        return 2 * self.x.numel() * self.length * self.grad_out.shape[1]
+        return 2 * self._rows() * self.grad_out.numel()
 
 
 def sequence_conv(
@@ -118,7 +182,7 @@ def sequence_conv(
     """Computes `context_projection(x) @ weight + bias` without holding the `[T, L * D]` buffer.
 
     Args:
-        x: `[T, D]` with `offsets [B + 1]`, or `[B, n, D]` or jagged with `offsets=None`.
+        x: `[T, D]` or `[1, T, D]` with `offsets [B + 1]`, or `[B, n, D]` or jagged with `None`.
         weight: `[L * D, M]`, the first tap's D rows first.
         bias: `[M]`.
         context_start, padding_weight: as in `context_projection`.

@@ -23,17 +23,22 @@ from paddle_ops.sequence.batch import Batch, pack
 
 _encode = entry("position_encoding")
 _DIGITS, _LEVELS = 256, 4
+_WIDEST_DIGIT_TABLE = 2048  # Such a table takes 8 KB for each column.
 _tables: Store[Tensor] = Store(capacity=16)
 
 
 def _build_table(like: Tensor, base: float, interleaved: bool) -> Tensor:
-    """The table that csrc/ops/position_encoding.h describes, computed in float64."""
+    """One of the tables that csrc/ops/position_encoding.h describes, computed in float64."""
     half = like.shape[1] // 2
     numbers = torch.arange(max(half, _DIGITS), dtype=torch.float64, device=like.device)
     if interleaved:
         exponents = numbers[:half] / half
     else:
         exponents = numbers[:half] / (half - 1) if half > 1 else numbers[1 : half + 1]
+    if like.shape[1] > _WIDEST_DIGIT_TABLE:
+        turns = (1 / (2 * math.pi * base**exponents)).frac()
+        pairs = (turns, turns), (torch.full_like(turns, -0.25), torch.zeros_like(turns))
+        return torch.stack([torch.stack(pair, int(interleaved)).flatten() for pair in pairs])
     positions = torch.cat([numbers[:_DIGITS] * _DIGITS**level for level in range(_LEVELS)])
     angles = positions[:, None] / base**exponents
     sin, cos = (x.to(accumulator_dtype(like.dtype)) for x in (angles.sin(), angles.cos()))
@@ -118,7 +123,7 @@ def add_position_encoding(
     Transformer paper.
 
     Args:
-        x: `[T, D]` with `offsets [B + 1]`, or `[B, n, D]`, or jagged. D must be even.
+        x: `[T, D]` or `[1, T, D]` with `offsets [B + 1]`, or `[B, n, D]`, or jagged. D is even.
         alpha, beta: not negative.
         start: the first row's position: an int, or a tensor `[B]`, below 2^31.
 

@@ -37,4 +37,9 @@ def make_window(start: int | None, length: int) -> Window:
     length = as_int("context_length", length, least=1)
     if length > MAX_SIZE:
         raise ValueError(f"context_length is {length}, but the limit is {MAX_SIZE}")
-    return Window(-(length // 2) if start is None else as_int("context_start", start), length)
+    if start is None:
+        return Window(-(length // 2), length)
+    start = as_int("context_start", start)
+    if not -MAX_SIZE <= start <= MAX_SIZE:
+        raise ValueError(f"context_start is {start}, but the limit of its magnitude is {MAX_SIZE}")
+    return Window(start, length)

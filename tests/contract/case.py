@@ -30,6 +30,7 @@ class Row:
     rounds: bool = False  # Whether steps before the last one round, even on exact samples.
     library_on: tuple[str, ...] = ()  # The devices on which torch does some of its sums.
     waits: bool = False  # Whether it syncs with the host on CUDA, and so cannot be captured.
+    only_moves: bool = False  # Whether its operands may have any dtype and trailing shape.
     least_width: int = 0
     refuses: Mapping[str, str] = field(default_factory=dict)  # For each exemption, the message.
 

@@ -1,5 +1,6 @@
 """Autograd in both modes and to second order, and the transforms of torch.func."""
 
+import re
 from functools import partial
 
 import pytest
@@ -124,7 +125,7 @@ def test_vmap_over_indices(row, device):
 def test_a_result_may_be_changed_in_place_or_backward_says_so(row, device):
     case = Case(row, device=device)
     expected = case.results(lambda *operands: case(*operands) * 2)
-    if "softmax" in row.name:  # As in torch, its backward reads the result.
+    if re.search("(?<!log_)softmax", row.name):  # As in torch, its backward reads the result.
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             case.results(lambda *operands: case(*operands).mul_(2))
     else:

@@ -149,7 +149,7 @@ def test_meta_tensors_give_argument_errors(row):
 
     case = Case(row)
     operands = case.operand_names[:1] if row.is_layer else case.operand_names  # Not parameters.
-    for name in operands + case.index_names:
+    for name in ([] if row.only_moves else operands) + case.index_names:
         for spoil in (lambda x: x.to(torch.complex64), lambda x: x[None, None, ..., None]):
             assert message("meta", name, spoil) == message("cpu", name, spoil)
 

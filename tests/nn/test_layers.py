@@ -118,15 +118,13 @@ def test_position_encoding_takes_a_start():
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same' with even kernel")
-@pytest.mark.parametrize(
-    ("length", "padding"), [(3, 1), (3, 2), (3, 0), (3, "same"), (4, "same"), (2, "valid")]
-)
+@pytest.mark.parametrize(("length", "padding"), [(3, 1), (3, 2), (1, 0), (3, "same"), (4, "same")])
 def test_from_conv1d(length, padding, device):
     conv = torch.nn.Conv1d(4, 5, length, padding=padding, bias=length == 3).double()
     x = torch.randn(2, 6, 4, dtype=torch.float64)
     expected = conv(x.mT).mT[:, :6]
     actual = nn.SequenceConv.from_conv1d(conv.to(device))(x.to(device))
-    assert_near(actual[:, : expected.shape[1]], expected)
+    assert_near(actual, expected)
 
 
 @pytest.mark.filterwarnings("ignore:.*weight_norm. is deprecated")

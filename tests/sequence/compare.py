@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from paddle_ops.sequence import conv_routes
 from tests.support import assert_near, assert_rounded_once, exact, thinned
 
 # The CPU has a kernel for each register count, and these widths reach them all.
@@ -63,6 +64,15 @@ def assert_matches(f, reference, *inputs, compare=assert_rounded_once, layout=la
         except AssertionError as error:
             shapes = [None if x is None else list(x.shape) for x in inputs]
             raise AssertionError(f"output {i} differs for inputs {shapes}: {error}") from None
+
+
+def assert_convolved(actual, expected):
+    """cuDNN and oneDNN may round a half-precision sum before they add the rest, as for `Conv1d`."""
+    is_library = actual.is_cuda or conv_routes.cpu_multiplies(actual.dtype)
+    if actual.element_size() > 2 or not is_library or actual.numel() == 0:
+        return assert_rounded_once(actual, expected)
+    error = 2 * torch.finfo(actual.dtype).eps * max(1, expected.abs().max().item())
+    torch.testing.assert_close(actual.cpu().double(), expected, rtol=0, atol=error)
 
 
 def assert_golden(actual, golden, rounded=False):

@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 import paddle_ops as ops
 from tests import reference
+from tests.sequence.compare import assert_convolved
 from tests.support import assert_near, assert_rounded_once, exact
 
-POOLINGS = ["sum", "mean", "sqrt", "max", "min", "first", "last"]
+EXACT_POOLINGS = ["sum", "max", "min", "first", "last"]
+POOLINGS = [*EXACT_POOLINGS, "mean", "sqrt", "std", "logsumexp"]
 
 
 class Case(NamedTuple):
@@ -16,6 +18,7 @@ class Case(NamedTuple):
     reference: Callable
     parameter_shapes: Callable = lambda width: []
     compare: Callable = assert_rounded_once
+    only_moves: bool = False
     keeps_rows: bool = True  # Whether the result has a row for each row of x.
 
     def inputs(self, total, width, **options):
@@ -31,7 +34,8 @@ def pooling(reduce):
     return Case(
         partial(ops.sequence_pool, reduce=reduce, pad_value=0.5),
         partial(reference.sequence_pool, reduce=reduce, fill=0.5),
-        compare=assert_near if reduce in ("mean", "sqrt") else assert_rounded_once,
+        compare=assert_rounded_once if reduce in EXACT_POOLINGS else assert_near,
+        only_moves=reduce in ("first", "last"),
         keeps_rows=False,
     )
 
@@ -56,6 +60,7 @@ CASES = {
         lambda x, o, w, b, p: ops.sequence_conv(x, o, w, b, padding_weight=p),
         lambda x, o, w, b, p: reference.sequence_conv(x, o, w, b, -1, p),
         lambda width: [(3 * width, 3), (3,), (2, width)],
+        compare=assert_convolved,
     ),
     "row_conv": Case(
         partial(ops.row_conv, context_start=-1),
@@ -64,19 +69,25 @@ CASES = {
     ),
     **{f"pool_{reduce}": pooling(reduce) for reduce in POOLINGS},
     "softmax": Case(ops.sequence_softmax, reference.sequence_softmax, compare=assert_near),
-    "reverse": Case(ops.sequence_reverse, reference.sequence_reverse),
+    "log_softmax": Case(
+        ops.sequence_log_softmax, reference.sequence_log_softmax, compare=assert_near
+    ),
+    "reverse": Case(ops.sequence_reverse, reference.sequence_reverse, only_moves=True),
     "expand": Case(
         _expand_first,
         lambda x, o: reference.sequence_expand(reference.sequence_pool(x, o, "first"), o),
+        only_moves=True,
     ),
     "pad": Case(
         lambda x, o: ops.sequence_pad(x, o, pad_value=-3)[0],
         lambda x, o: reference.sequence_pad(x, o, max([0, *o.diff().tolist()]), -3),
+        only_moves=True,
         keeps_rows=False,
     ),
     "unpad": Case(
         lambda x, o: ops.sequence_unpad(*ops.sequence_pad(x, o, pad_value=float("nan")))[0],
         lambda x, o: x * 1,
+        only_moves=True,
         keeps_rows=False,
     ),
 }

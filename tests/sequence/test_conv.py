@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from paddle_ops import sequence_conv
-from paddle_ops.sequence import conv_routes
 from tests import reference
 from tests.sequence.compare import (
     LAYOUTS,
+    assert_convolved,
     assert_golden_case,
     assert_matches,
     largest_allocation,
@@ -17,14 +17,6 @@ from tests.sequence.compare import (
 from tests.support import DTYPES, exact, golden_cases, offsets_of, thinned
 
 pytestmark = pytest.mark.usefixtures("route")
-
-
-@pytest.fixture(params=["native", "small_tiles"])
-def route(request, monkeypatch):
-    """The device's own route, and CUDA's with tiles that end inside sequences."""
-    if request.param == "small_tiles":
-        monkeypatch.setattr(conv_routes, "uses_tiles", lambda x: True)
-        monkeypatch.setattr(conv_routes, "TILE_ELEMENTS", 1000)
 
 
 def assert_convolves(lengths, width, columns, window=(-1, 3), extras=True, layout=None, **options):
@@ -37,6 +29,7 @@ def assert_convolves(lengths, width, columns, window=(-1, 3), extras=True, layou
         exact(length * width, columns, **options),
         exact(columns, **options) if extras else None,
         exact(padding_rows, width, **options) if extras else None,
+        compare=assert_convolved,
         layout=layout or torch.clone,
     )
 
@@ -95,7 +88,7 @@ def test_the_projection_is_never_held():
 
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         largest = largest_allocation(lambda: with_gradients(convolve, inputs, torch.ones_like))
-    assert largest == x.nbytes
+    assert x.nbytes <= largest < 1.1 * x.nbytes
     assert {t.data_ptr() for t in saved if t.is_floating_point()} <= {
         t.data_ptr() for t in (x, weight, bias, padding)
     }

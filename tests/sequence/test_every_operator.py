@@ -146,6 +146,20 @@ def test_dense_input(name, device):
 
 
 @pytest.mark.wiring
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if not case.only_moves])
+def test_a_packed_batch_with_a_leading_one(name, device):
+    case, offsets = CASES[name], offsets_of(SHORT, device)
+
+    def with_leading_one(x, *parameters):
+        out = case.call(x[None], offsets, *parameters)
+        assert out.dim() == 2 + case.keeps_rows
+        return out.squeeze(0)
+
+    inputs = case.inputs(sum(SHORT), 6, device=device)
+    assert_matches(with_leading_one, case.on(offsets)[1], *inputs, compare=case.compare)
+
+
+@pytest.mark.wiring
 @every_operator
 def test_jagged_input(name, device):
     case, offsets = CASES[name], offsets_of(SHORT, device)
@@ -196,10 +210,13 @@ def test_malformed_batches(name):
     (x, *parameters), offsets = CASES[name].inputs(4, 2), offsets_of([1, 3])
     jagged = torch.nested.nested_tensor_from_jagged(x, offsets)
     holes = torch.nested.nested_tensor_from_jagged(x, offsets, torch.tensor([1, 2]))
-    for batch, error, match in [
-        ((x, None), ValueError, r"\[4, 2\] and no offsets"),
-        ((x.view(2, 2, 2), offsets), ValueError, r"expected \[T, D\]"),
+    cannot_compute = [
+        ((x.view(2, 2, 2), offsets), ValueError, r"expected \[T, D\] or \[1, T, D\]"),
         ((x.long(), offsets), TypeError, "x has dtype torch.int64"),
+    ]
+    for batch, error, match in [
+        *([] if CASES[name].only_moves else cannot_compute),
+        ((x, None), ValueError, r"\[4, 2\] and no offsets"),
         ((x.tolist(), offsets), TypeError, "x must be a tensor, got list"),
         ((x, offsets.float()), TypeError, "offsets has dtype torch.float32"),
         ((x, offsets[None]), ValueError, r"offsets has shape \[1, 3\]"),

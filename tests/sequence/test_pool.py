@@ -3,7 +3,7 @@ from functools import partial
 import pytest
 import torch
 
-from paddle_ops import sequence_expand, sequence_pool
+from paddle_ops import sequence_expand, sequence_log_softmax, sequence_pool
 from tests import reference
 from tests.sequence.compare import (
     WIDTHS,
@@ -13,7 +13,15 @@ from tests.sequence.compare import (
     with_gradients,
 )
 from tests.sequence.operators import pooling
-from tests.support import CHUNK, DTYPES, exact, golden_cases, offsets_of, raises_in_kernel
+from tests.support import (
+    CHUNK,
+    DTYPES,
+    assert_near,
+    exact,
+    golden_cases,
+    offsets_of,
+    raises_in_kernel,
+)
 
 
 @pytest.mark.parametrize("case", golden_cases("sequence_pool"))
@@ -68,6 +76,31 @@ def test_a_half_precision_mean_survives_a_sum_that_would_overflow(device):
     assert sequence_pool(x, reduce="mean").tolist() == [[1000] * 3]
 
 
+@pytest.mark.parametrize("correction", [0, 1])
+@pytest.mark.parametrize("reduce", ["var", "std"])
+def test_variance_is_torchs_and_survives_a_large_mean(reduce, correction, device):
+    def each(x):
+        return torch.stack(
+            [getattr(s, reduce)(0, correction=correction) for s in x.split([8, 2, 4])]
+        )
+
+    x = exact(14, 3, device=device) + 4096
+    x[10:, 0] = 7
+    pool = partial(sequence_pool, reduce=reduce, correction=correction, pad_value=-1)
+    assert_matches(partial(pool, offsets=offsets_of([8, 2, 4])), each, x, compare=assert_near)
+    assert pool(x[:1, 0], offsets_of([0, 1])).tolist() == [-1, -correction]
+
+
+def test_logarithms_of_huge_and_infinite_scores(device):
+    inf, offsets = torch.inf, offsets_of([2, 2, 0, 2], device)
+    x = torch.tensor([1e4, -1e4, -inf, -inf, 1, -inf], device=device)
+    pool = partial(sequence_pool, offsets=offsets, reduce="logsumexp")
+    out, grad = with_gradients(pool, [x], torch.ones_like)
+    assert out.tolist() == [1e4, -inf, 0, 1] and grad.tolist() == [1, 0, 0, 0, 1, 0]
+    assert pool(-x).tolist() == [1e4, inf, 0, inf]
+    assert sequence_log_softmax(x, offsets).tolist() == [0, -2e4, -inf, -inf, 0, -inf]
+
+
 def test_expand_with_a_total(device):
     offsets, x = offsets_of([0, 3, 0, 1], device), exact(4, 3, device=device)
     expand = partial(sequence_expand, offsets=offsets, total=4)
@@ -93,6 +126,8 @@ def test_bad_arguments():
     x, offsets = exact(3, 2), offsets_of([1, 2])
     with pytest.raises(ValueError, match="reduce is 'average', expected one of sum, mean"):
         sequence_pool(x, offsets, reduce="average")
+    with pytest.raises(ValueError, match="correction is 1, but only 'var' and 'std'"):
+        sequence_pool(x, offsets, correction=1)
     with pytest.raises(TypeError, match="pad_value must be a number"):
         sequence_pool(x, offsets, pad_value=torch.zeros(()))
     with pytest.raises(ValueError, match=r"x has shape \[3, 2\], expected \[2, 2\]"):

@@ -8,6 +8,7 @@ from paddle_ops import add_position_encoding
 from tests import reference
 from tests.sequence.compare import WIDTHS, assert_golden_case, assert_matches, every_other
 from tests.support import (
+    DTYPES,
     EMULATED,
     assert_near,
     exact,
@@ -37,6 +38,15 @@ def test_widths(interleaved, device):
     for width in (width for width in WIDTHS if width % 2 == 0):
         x = exact(7, width, device=device)
         _assert_encodes(x, offsets_of([4, 0, 3]), start=254, interleaved=interleaved)
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_rows_too_wide_for_a_table(dtype, interleaved, device):
+    start = torch.tensor([0, 9, 3000 if dtype is torch.float64 else 123_456_789], device=device)
+    for width in (2050, 2056):
+        x = exact(4, width, dtype=dtype, device=device)
+        _assert_encodes(x, offsets_of([2, 0, 2]), start=start, interleaved=interleaved)
 
 
 def test_options(device):

@@ -6,9 +6,53 @@ from torch.func import functional_call
 import paddle_ops as ops
 from tests import reference as ref
 from tests.contract.case import BOTH, Row
-from tests.contract.sample import TAPS
+from tests.contract.sample import (
+    ENTRY_CALLS,
+    HARMLESS_INTEGERS,
+    OPERAND_SHAPES,
+    OTHER_INPUTS,
+    SIZE_ARGUMENTS,
+    TAPS,
+)
 
 WINDOW = {"context_length": TAPS}
+STRIDED = {"stride": 2, "padding": (1, 1)}
+
+OPERAND_SHAPES.update(
+    kernels=lambda s: (s.height, s.width, TAPS),
+    paired_kernels=lambda s: (2 * s.height, s.width, TAPS),
+    states=lambda s: (s.count, TAPS - 1, s.width),
+    other_x=lambda s: (s.total, s.width),
+)
+OTHER_INPUTS.update(
+    packed_layer=lambda s: ops.nn.PackedConv1d(s.width, s.height, TAPS, padding=2, dilation=2),
+    silu_layer=lambda s: ops.nn.RowConv(s.width, TAPS, 1 - TAPS, activation="silu"),
+    positions=lambda s: torch.arange(s.total) - s.offsets[s.rows],
+    real_rows=lambda s: s.lengths,
+    left_padded=lambda s: (torch.arange(s.longest).flip(0) < s.lengths[:, None]).long(),
+)
+SIZE_ARGUMENTS.add("rows")
+HARMLESS_INTEGERS.add("repeated")
+
+
+def _conv_arguments(s, transposed=False):
+    cuts = s.offsets, ops.lengths_to_offsets((s.lengths + 1) // 2)
+    source, result = cuts[::-1] if transposed else cuts
+    x = s["x"][: source[-1]]
+    return [x, None, source, result, int(result[-1]), -1, TAPS, 2, 1, transposed]
+
+
+def _with_padding(s):
+    return [s["x"], s["padding"], s.offsets, s.offsets, s.total, -1, TAPS, 1, 1, False]
+
+
+ENTRY_CALLS.update(
+    insert_gaps=lambda s: [[*_conv_arguments(s), 1, 25], [*_with_padding(s), 2, 25]],
+    remove_gaps=lambda s: [
+        [s.floats("gapped", (25, s.width)), s.offsets, s.total, *_conv_arguments(s)[3:9], 1]
+    ],
+    conv_windows=lambda s: [[*_conv_arguments(s, True), 1, 4], [*_with_padding(s), 0, s.total]],
+)
 
 
 def _projection_gradients(windows, offsets):
@@ -28,7 +72,8 @@ def _pool(reduce):
         f"sequence_pool-{reduce}",
         lambda x, offsets: ops.sequence_pool(x, offsets, reduce=reduce, pad_value=1.5),
         lambda x, offsets: ref.sequence_pool(x, offsets, reduce, 1.5),
-        rounds=reduce == "sqrt",
+        rounds=reduce not in ("max", "last"),
+        only_moves=reduce == "last",
     )
 
 
@@ -37,6 +82,42 @@ def _size_is_read(name):
         "waits": True,
         "refuses": {"meta": f"no data to find `{name}`", "vmap over indices": r"\.item\(\)"},
     }
+
+
+def _ids_refused():
+    """The number of sequences is read from the data, which the caller cannot pass."""
+    return {
+        "waits": True,
+        "refuses": {"meta": "no data to find", "vmap over indices": r"\.item\(\)"},
+    }
+
+
+def _halves(x, offsets):
+    """The second half of each sequence."""
+    return torch.cat([x[:0], *(s[len(s) // 2 :] for s in x.split(offsets.diff().tolist() or 1))])
+
+
+def _joined(x, other, offsets):
+    sizes = offsets.diff().tolist() or 1
+    return torch.cat(
+        [x[:0], *(s for pair in zip(x.split(sizes), other.split(sizes)) for s in pair)]
+    )
+
+
+def _where_odd(numbers, values):
+    return values.where(numbers.to(values.device, non_blocking=True) % 2 == 1, 0)
+
+
+def _thirds(x, device):
+    return torch.arange(x.shape[0], device=device) % 3 != 1
+
+
+def _silu(x):
+    return x * x.sigmoid()
+
+
+def _flat(results):
+    return torch.cat([x.flatten() for x in results])
 
 
 CONV = {
@@ -86,40 +167,117 @@ ROWS = [
         lambda x, offsets, taps: ops.row_conv(x, offsets, taps, context_start=-2),
         lambda x, offsets, taps: ref.row_conv(x, offsets, taps, None, -2),
         **ROW_CONV),
-    *map(_pool, ["sqrt", "max", "last"]),
+    *map(_pool, ["sqrt", "max", "last", "std", "logsumexp"]),
     Row("sequence_softmax",
         lambda x, offsets: ops.sequence_softmax(x, offsets),
         lambda x, offsets: ref.sequence_softmax(x, offsets),
         rounds=True),
     Row("sequence_reverse",
         lambda x, offsets: ops.sequence_reverse(x, offsets),
-        lambda x, offsets: ref.sequence_reverse(x, offsets)),
+        lambda x, offsets: ref.sequence_reverse(x, offsets),
+        only_moves=True),
     Row("lengths_to_offsets",
         lambda values, lengths: ops.sequence_pool(values, ops.lengths_to_offsets(lengths)),
         lambda values, offsets: ref.sequence_pool(values, offsets, "sum")),
     Row("sequence_expand",
         lambda pooled, offsets, total: ops.sequence_expand(pooled, offsets, total=total),
-        lambda pooled, offsets: ref.sequence_expand(pooled, offsets)),
+        lambda pooled, offsets: ref.sequence_expand(pooled, offsets),
+        only_moves=True),
     Row("sequence_expand-no_total",
         lambda pooled, offsets: ops.sequence_expand(pooled, offsets),
         lambda pooled, offsets: ref.sequence_expand(pooled, offsets),
-        **_size_is_read("total")),
+        only_moves=True, **_size_is_read("total")),
     Row("sequence_pad",
         lambda x, offsets, longest, per_column:
             ops.sequence_pad(x, offsets, pad_value=per_column, length=longest + 1)[0],
         lambda x, offsets, longest, per_column: _padded_with(x, offsets, longest + 1, per_column),
-        library_on=BOTH),
+        library_on=BOTH, only_moves=True),
     Row("sequence_pad-no_length",
         lambda x, offsets: ops.sequence_pad(x, offsets, pad_value=1.5)[0],
         lambda x, offsets, longest: ref.sequence_pad(x, offsets, longest, 1.5),
-        **_size_is_read("length")),
+        only_moves=True, **_size_is_read("length")),
     Row("sequence_unpad",
         lambda padded, lengths, total: ops.sequence_unpad(padded, lengths, total=total)[0],
-        lambda padded, lengths: ref.sequence_unpad(padded, lengths)),
+        lambda padded, lengths: ref.sequence_unpad(padded, lengths),
+        only_moves=True),
     Row("sequence_unpad-no_total",
         lambda padded, lengths: ops.sequence_unpad(padded, lengths)[0],
         lambda padded, lengths: ref.sequence_unpad(padded, lengths),
-        **_size_is_read("total")),
+        only_moves=True, **_size_is_read("total")),
+    Row("packed_conv1d",
+        lambda x, offsets, kernels, per_id:
+            ops.packed_conv1d(x, offsets, kernels, per_id, **STRIDED)[0],
+        lambda x, offsets, kernels, per_id:
+            torch.cat(ref.conv1d(x, offsets, kernels, per_id, **STRIDED)),
+        **CONV | _size_is_read("total") | {"flops": lambda lengths, width, height:
+            2 * int(((lengths + 1) // 2).sum()) * TAPS * width * height}),
+    Row("packed_conv1d-groups",
+        lambda even, offsets, paired_kernels:
+            ops.packed_conv1d(even, offsets, paired_kernels, padding="causal", groups=2)[0],
+        lambda even, offsets, paired_kernels:
+            torch.cat(ref.conv1d(even, offsets, paired_kernels, None, (2, 0), groups=2)),
+        **CONV | {"library_on": BOTH,
+                  "flops": lambda total, width, height: 4 * total * TAPS * width * height}),
+    Row("row_conv-states",
+        lambda x, offsets, taps, states: _flat(ops.row_conv(
+            x, offsets, taps, context_start=-2, initial_state=states, return_final_state=True)),
+        lambda x, offsets, taps, states: _flat(ref.row_conv_from(states, x, offsets, taps, None)),
+        rounds=True, **ROW_CONV),
+    Row("sequence_log_softmax",
+        lambda x, offsets: ops.sequence_log_softmax(x, offsets),
+        lambda x, offsets: ref.sequence_log_softmax(x, offsets),
+        rounds=True),
+    Row("sequence_concat",
+        lambda x, other_x, offsets: ops.sequence_concat([(x, offsets), (other_x, offsets)])[0],
+        lambda x, other_x, offsets: _joined(x, other_x, offsets),
+        only_moves=True, refuses={"mixed precision": "has dtype"}),
+    Row("sequence_slice",
+        lambda x, offsets:
+            ops.sequence_slice(x, offsets, offsets.diff() // 2, (offsets.diff() + 1) // 2)[0],
+        lambda x, offsets: _halves(x, offsets),
+        only_moves=True, **_size_is_read("total")),
+    Row("sequence_select",
+        lambda x, offsets: ops.sequence_select(x, offsets, _thirds(x, offsets.device))[0],
+        lambda x: x[_thirds(x, "cpu")],
+        only_moves=True, **_size_is_read("total")),
+    Row("sequence_unpad-mask",
+        lambda padded, left_padded, total:
+            ops.sequence_unpad(padded, mask=left_padded, total=total)[0],
+        lambda padded, left_padded: padded[left_padded.bool()],
+        only_moves=True),
+    Row("sequence_mask",
+        lambda padded, real_rows, longest:
+            _where_odd(ops.sequence_mask(real_rows, length=longest)[..., None].long(), padded),
+        lambda padded, lengths, longest:
+            padded.where((torch.arange(longest) < lengths[:, None])[..., None], 0),
+        only_moves=True),
+    Row("ids_to_offsets",
+        lambda x, rows, count: ops.sequence_pool(x, ops.ids_to_offsets(rows, count=count)),
+        lambda x, offsets: ref.sequence_pool(x, offsets, "sum")),
+    Row("positions_to_offsets",
+        lambda x, positions: ops.sequence_reverse(x, ops.positions_to_offsets(positions)),
+        lambda x, offsets: ref.sequence_reverse(x, offsets),
+        only_moves=True, **_ids_refused()),
+    Row("offsets_to_ids",
+        lambda values, offsets, total: _where_odd(ops.offsets_to_ids(offsets, total=total), values),
+        lambda values, rows: _where_odd(rows, values),
+        only_moves=True),
+    Row("offsets_to_positions",
+        lambda values, offsets, total:
+            _where_odd(ops.offsets_to_positions(offsets, total=total), values),
+        lambda values, positions: _where_odd(positions, values),
+        only_moves=True),
+    Row("PackedConv1d",
+        lambda packed_layer, x, offsets, kernels, per_id:
+            functional_call(packed_layer, {"weight": kernels, "bias": per_id}, (x, offsets))[0],
+        lambda x, offsets, kernels, per_id:
+            torch.cat(ref.conv1d(x, offsets, kernels, per_id, (2, 2), dilation=2)),
+        **CONV),
+    Row("RowConv-silu",
+        lambda silu_layer, x, offsets, taps, per_column:
+            functional_call(silu_layer, {"weight": taps, "bias": per_column}, (x, offsets)),
+        lambda x, offsets, taps, per_column: _silu(ref.row_conv(x, offsets, taps, per_column, -2)),
+        rounds=True, **ROW_CONV),
     Row("ContextProjection",
         lambda projection_layer, x, offsets, padding:
             functional_call(projection_layer, {"padding_weight": padding}, (x, offsets)),

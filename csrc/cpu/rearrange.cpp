@@ -1,0 +1,5 @@
+// The operators that only move or number rows, compiled for the CPU.
+#include "ops/rearrange.h"
+
+#include "ops/conv_layouts.h"
+#include "ops/numbering.h"

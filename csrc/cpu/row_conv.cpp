@@ -1,0 +1,2 @@
+// The depthwise convolution, compiled for the CPU.
+#include "ops/row_conv.h"

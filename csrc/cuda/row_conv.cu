@@ -1,0 +1,2 @@
+// The depthwise convolution, compiled for CUDA.
+#include "ops/row_conv.h"

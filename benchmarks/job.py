@@ -20,10 +20,15 @@ class Setup:
     device: str
     data: Path | None = None  # A folder of real matrices.
     only: re.Pattern[str] | None = None  # The names of the jobs to run.
+    without: re.Pattern[str] | None = None  # The names of the peers to leave out.
+    quick: bool = False  # Fewer and shorter turns, on the same jobs.
 
     def wants(self, *names: str) -> bool:
         """Lets a family skip the costly preparation of jobs that will not run."""
         return self.only is None or any(map(self.only.search, names))
+
+    def wants_peer(self, name: str) -> bool:
+        return self.without is None or not self.without.search(name)
 
     def size(self, cpu: int, cuda: int) -> int:
         return cuda if self.device == "cuda" else cpu
@@ -90,16 +95,20 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0]
+
+
 def first_results(job: Job) -> tuple[dict[str, Any], dict[str, str]]:
     """Calls each route once. Returns the results, and the errors of peers that refuse the job."""
     results, refusals = {}, {}
     for name, route in job.routes.items():
         try:
             results[name] = route()
-        except RuntimeError as error:
+        except Exception as error:
             if name not in job.peers:
                 raise
-            refusals[name] = str(error).strip().partition("\n")[0]
+            refusals[name] = first_line(error)
     if job.peers and len(refusals) == len(job.peers):
         raise RuntimeError(f"no peer can do {job.name}: {refusals}")
     return results, refusals

@@ -35,6 +35,13 @@ def power_law(setup: Setup, nodes: int, edges: int, *, symmetric: bool = False) 
     return _from_cells(cells, nodes, nodes)
 
 
+def uniform(setup: Setup, nodes: int, edges: int) -> Tensor:
+    """Nearly `edges` edges, all equally likely."""
+    generator = torch.Generator(setup.device).manual_seed(0)
+    cells = torch.randint(nodes * nodes, (edges,), device=setup.device, generator=generator)
+    return _from_cells(cells.unique(), nodes, nodes)
+
+
 def pruned(setup: Setup, zeros: float) -> Tensor:
     side, generator = setup.size(2048, 4096), torch.Generator(setup.device).manual_seed(0)
     kept = torch.rand(side * side, device=setup.device, generator=generator) >= zeros
@@ -80,6 +87,15 @@ def a_few(setup: Setup) -> Iterator[tuple[str, Tensor]]:
     yield from generated(setup)
     ranked = sorted(real(setup), key=lambda named: len(named[1].values()) / named[1].shape[0])
     yield from ranked[:1] + ranked[1:][-1:]
+
+
+def whole_graph(setup: Setup) -> Tensor:
+    """For graph layers: on the CPU the Squirrel graph or one of its size, on CUDA a larger one."""
+    found = dict(real(setup)) if setup.device == "cpu" else {}
+    if "graph_squirrel" in found:
+        return found["graph_squirrel"]
+    nodes, edges = setup.size(5_000, 170_000), setup.size(400_000, 2_000_000)
+    return power_law(setup, nodes, min(edges, nodes**2 // 8), symmetric=True)
 
 
 def random_csr(setup: Setup, pattern: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:

@@ -2,11 +2,13 @@
 
 import argparse
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.job import OURS
-from benchmarks.results import Result, Run
+from benchmarks.results import Result, Run, Summary
 
 
 def _duration(milliseconds: float) -> str:
@@ -39,18 +41,10 @@ def job_line(result: Result) -> str:
         f"{result.name:52} {ratio:>7}  ours {_duration(result.ours):>9}{_on_gpu(result, OURS)}",
         f"floor {_duration(result.floor)}" if result.floor else "",
         ", ".join(peers),
-        f"refused by {len(result.refusals)} more" if result.refusals else "",
+        f"refused by {', '.join(result.refusals)}" if result.refusals else "",
         *_notes(result),
     ]
     return " | ".join(filter(None, parts))
-
-
-def summary_lines(run: Run) -> Iterator[str]:
-    for group, summary in run.summaries().items():
-        yield (
-            f"{group:28} geometric mean {summary.mean:5.2f}x of {summary.jobs:2}, "
-            f"worst {summary.worst.speed_up:5.2f}x ({summary.worst.case})"
-        )
 
 
 def _table(header: list[str], rows: Iterable[list[str]]) -> str:
@@ -58,11 +52,30 @@ def _table(header: list[str], rows: Iterable[list[str]]) -> str:
 
 
 def summary_table(run: Run) -> str:
-    rows = (
-        [group, str(s.jobs), f"{s.mean:.2f}x", f"{s.worst.speed_up:.2f}x", s.worst.case]
-        for group, s in run.summaries().items()
-    )
-    return _table(["Group", "Jobs", "Geometric mean", "Worst", "Worst case"], rows)
+    """A row per group, and below them whatever is missing from the figures."""
+
+    def row(group: str, s: Summary) -> list[str]:
+        is_single, share, memory = len(s.results) == 1, s.share_of_copy_rate, s.memory
+        return [
+            group,
+            str(len(s.results)),
+            f"{s.mean:.2f}x",
+            "" if is_single else f"{s.worst.speed_up:.2f}x to {s.best.speed_up:.2f}x",
+            "" if is_single else s.worst.case,
+            "; ".join(s.best_peers[:2]),
+            f"{share:.0%}" if share else "",
+            f"{memory:.2g}x" if memory else "",
+        ]
+
+    header = ["Group", "Jobs", "Speed-up", "Range", "Worst case", "Best peer"]
+    rows = (row(*named) for named in run.summaries().items())
+    refused = Counter((r.group, name) for r in run.results for name in r.refusals)
+    notes = [f"- Failed: {failure.name}: {failure.reason}" for failure in run.failures]
+    notes += [
+        f"- {name} refused {n} of the jobs in {group}" for (group, name), n in refused.items()
+    ]
+    table = _table([*header, "Of the copy rate", "Memory"], rows)
+    return f"{table}\n\n" + "\n".join(notes) if notes else table
 
 
 def job_table(run: Run) -> str:
@@ -83,18 +96,29 @@ def regex(text: str) -> re.Pattern[str]:
         raise argparse.ArgumentTypeError(f"{text!r} is no regular expression: {error}") from error
 
 
+def _selected(run: Run, jobs: re.Pattern[str], peers: re.Pattern[str]) -> Run:
+    results = [
+        replace(result, peers={k: time for k, time in result.peers.items() if peers.search(k)})
+        for result in run.results
+        if jobs.search(result.name)
+    ]
+    return replace(run, results=results)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.report", description=__doc__)
-    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN.json")
-    parser.add_argument("--only", type=regex, default="", metavar="REGEX", help="job names")
-    parser.add_argument("--markdown", action="store_true")
+    add = parser.add_argument
+    add("runs", nargs="+", type=Path, metavar="RUN.json")
+    add("--only", type=regex, default="", metavar="REGEX", help="the jobs so named")
+    add("--peers", type=regex, default="", metavar="REGEX", help="compare with these peers alone")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--summary", action="store_true", help="only the table of groups")
+    form.add_argument("--markdown", action="store_true", help="the jobs as a table too")
     args = parser.parse_args()
     for saved in map(Run.load, args.runs):
-        run = Run(saved.machine, [r for r in saved.results if args.only.search(r.name)])
-        if args.markdown:
-            print(run.machine, summary_table(run), job_table(run), sep="\n\n", end="\n\n")
-        else:
-            print(run.machine, *map(job_line, run.results), "", *summary_lines(run), sep="\n")
+        run = _selected(saved, args.only, args.peers)
+        jobs = job_table(run) if args.markdown else "\n".join(map(job_line, run.results))
+        print(run.machine, *([] if args.summary else [jobs]), summary_table(run), sep="\n\n")
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 LONGEST_SENTENCE = 160
+Convolve = Callable[[Tensor], Tensor]
 
 
 class Batch:
@@ -55,14 +56,16 @@ class Batch:
         inside = torch.where(at < size, self.row[:, None] + shift, self.total + half + at - size)
         return torch.where(at < 0, self.total + half + at, inside)
 
-    def over_gaps(self, gap: int) -> Callable[[Tensor, Callable[[Tensor], Tensor]], Tensor]:
+    def over_gaps(self, gap: int, stride: int = 1) -> Callable[[Tensor, Convolve], Tensor]:
         """Runs a convolution on one channels-last image, with zero rows after each sequence."""
-        slots, end = self.row + gap * self.sequence, self.total + gap * self.count
+        room = (self.lengths + gap + stride - 1) // stride * stride
+        slots, end = (room.cumsum(0) - room)[self.sequence] + self.position, int(room.sum())
+        wanted = slots[self.position % stride == 0] // stride
 
-        def run(x: Tensor, convolve: Callable[[Tensor], Tensor]) -> Tensor:
+        def run(x: Tensor, convolve: Convolve) -> Tensor:
             spaced = x.new_zeros(end, x.shape[1]).index_copy_(0, slots, x)
             out = convolve(spaced[None, None].permute(0, 3, 1, 2))
-            return F.embedding(slots, out.permute(0, 2, 3, 1).flatten(0, 2))
+            return F.embedding(wanted, out.permute(0, 2, 3, 1).flatten(0, 2))
 
         return run
 

@@ -1,4 +1,7 @@
+import multiprocessing
+import os
 import sys
+import time
 from importlib import import_module
 
 import numpy as np
@@ -7,11 +10,11 @@ import scipy.sparse
 import torch
 
 from benchmarks import __main__ as command
-from benchmarks import matrices, report
+from benchmarks import matrices, report, worker
 from benchmarks.check import check
-from benchmarks.families import rows
+from benchmarks.families import rows, tables
 from benchmarks.job import Job, Setup, compiled
-from benchmarks.results import Run
+from benchmarks.results import Result, Run
 
 pytestmark = pytest.mark.wiring
 
@@ -34,7 +37,14 @@ def without_inductor(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("family", "group"), [("row_conv", "row_conv"), ("softmax", "softmax"), ("pooling", "max")]
+    ("family", "group"),
+    [
+        ("row_conv", ""),
+        ("conv", "sequence_conv"),
+        ("softmax", ""),
+        ("pooling", "max"),
+        ("attention", ""),
+    ],
 )
 def test_compiled_peers_agree(without_inductor, family, group):
     for job in import_module(f"benchmarks.families.{family}").jobs(Small("cpu")):
@@ -63,6 +73,28 @@ def test_steps_by_hand_agree_and_keep_their_state(monkeypatch):
             assert {name.startswith("by hand") for name in job.peers} == {True, False}
         assert_every_route_agrees(job)
         job.peers.pop("SparseAdam", None)  # Only its first step equals Adam's.
+        assert_every_route_agrees(job)
+
+
+def test_many_tables_agree_after_an_update(monkeypatch):
+    monkeypatch.setattr(tables, "BATCHES", [(8, 1), (8, 3)])
+    for job in tables.jobs(Small("cpu")):
+        assert_every_route_agrees(job)
+        del job.peers["torch.nn"]  # Its accumulators are not per row.
+        assert_every_route_agrees(job)
+
+
+def test_squares_agree():
+    jobs = list(worker.jobs_of("squares", Small("cpu")))
+    assert jobs
+    for job in jobs:
+        assert_every_route_agrees(job)
+
+
+def test_graph_layers_agree(monkeypatch):
+    pytest.importorskip("torch_geometric")
+    monkeypatch.setattr(torch, "compile", lambda model, **options: model)
+    for job in import_module("benchmarks.families.graph_layers").jobs(Small("cpu")):
         assert_every_route_agrees(job)
 
 
@@ -127,16 +159,69 @@ def without_extras(monkeypatch, tmp_path):
         monkeypatch.setitem(sys.modules, name, None)
 
 
+@pytest.fixture
+def forked(monkeypatch):
+    """A forked child sees the jobs that a test has planted."""
+    monkeypatch.setattr(worker, "PROCESSES", multiprocessing.get_context("fork"))
+    monkeypatch.setattr(command, "copy_rate", lambda setup: 1e6)
+
+
+def test_a_family_that_raises_crashes_or_hangs_loses_no_other(forked, monkeypatch, tmp_path):
+    def jobs_of(family, setup):
+        yield Job(family, "before", list, {"peer": dict})
+        if family == "rows":
+            yield Job(family, "wrong", lambda: 1 / 0)
+            yield Job(family, "after", list)
+            raise IndexError("list index out of range")
+        if family == "large":
+            os._exit(7)
+        if family == "conv":
+            time.sleep(60)
+
+    monkeypatch.setattr(worker, "jobs_of", jobs_of)
+    monkeypatch.setattr(worker, "MOST_QUICK_SECONDS", 2)
+    path = tmp_path / "run.json"
+    with pytest.raises(SystemExit, match="failed: rows wrong"):
+        command.main(["cpu", "rows", "large", "conv", "widths", "--quick", "--json", str(path)])
+    run = Run.load(path)
+    names = ["rows before", "rows after", "large before", "conv before", "widths before"]
+    assert [result.name for result in run.results] == names
+    assert {failure.name: failure.reason for failure in run.failures} == {
+        "rows wrong": "ZeroDivisionError: division by zero",
+        "the rest of rows": "IndexError: list index out of range",
+        "the rest of large": "its process ended with status 7",
+        "the rest of conv": "a job took over 2 s",
+    }
+
+
+def test_the_summary_compares_with_the_best_peer_in_time_and_in_memory(
+    monkeypatch, tmp_path, capsys
+):
+    peaks = {"ours": 10, "a": 80, "b": 40}
+    results = [
+        Result("g", "x", 1.0, {"a": 2.0, "b": 3.0}, {}, 0.5, peaks, {}),
+        Result("g", "y", 1.0, {"a": 8.0, "b": 12.0}, {}, 0.5, peaks, {"c": "no"}),
+    ]
+    Run("machine", results).save(tmp_path / "run.json")
+    for options, row in [
+        ([], "4.00x | 2.00x to 8.00x | x | a"),
+        (["--peers", "b"], "6.00x | 3.00x to 12.00x | x | b"),
+    ]:
+        monkeypatch.setattr(sys, "argv", ["", str(tmp_path / "run.json"), "--summary", *options])
+        report.main()
+        out = capsys.readouterr().out
+        assert f"| g | 2 | {row} | 50% | 0.25x |" in out and "c refused 1 of the jobs in g" in out
+
+
 def test_run_without_torch_geometric_reports_the_rest(
-    without_extras, monkeypatch, tmp_path, capsys
+    without_extras, forked, monkeypatch, tmp_path, capsys
 ):
     job = Job("tiny", "job", torch.get_num_threads, {"one": list, "other": dict})
     monkeypatch.setattr(rows, "jobs", lambda setup: [job])
     monkeypatch.setattr(command, "FAMILIES", ("graphs", "rows"))
-    monkeypatch.setattr(command, "copy_rate", lambda setup: 1e6)
     command.main(["cpu", "--json", "run.json"])
     out = capsys.readouterr().out
-    assert "Skipping the family graphs" in out and "geometric mean" in out
+    assert "Skipping the family graphs" in out and "| tiny | 1 |" in out
     assert set(Run.load(tmp_path / "run.json").results[0].peers) == {"one", "other"}
 
 
@@ -160,7 +245,7 @@ def test_bad_option_fails_before_timing(without_extras, capsys, options, message
 def test_empty_chart_fails_before_timing(monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(command, "find_spec", lambda name: True)
     with pytest.raises(SystemExit, match="none of these jobs has a peer"):
-        command.main(["cpu", "overhead", "--chart", str(tmp_path / "c.svg")])
+        command.main(["cpu", "overhead", "--without", ".", "--chart", str(tmp_path / "c.svg")])
     assert not capsys.readouterr().out
 
 

@@ -21,9 +21,6 @@ CHECK = [sys.executable, "-m", "paddle_ops", "check"]
 GPU_ONLY = "tests/contract/test_cuda.py"
 HUGE = "2_to_the_31 or huge_operand"  # These take tens of gigabytes, so they run one at a time.
 OUR_KERNELS = ["--kernel-name", "kns=paddle_ops", "--kernel-name", "kns=DeviceRadixSort"]
-# One or two jobs of each kind, beside the peers that need no compiling.
-QUICK_FAMILIES = ["products", "context", "encoding", "row_conv", "pooling", "rows"]
-QUICK_JOBS = "n=128|sentences|^context|^position|^merge|^adam|^EmbeddingBag step sum"
 QUICK_SECONDS = 480
 GRACE_SECONDS = 8  # For an interrupted step to write what it has found.
 _running: set[subprocess.Popen[bytes]] = set()
@@ -55,7 +52,7 @@ def stages(args: argparse.Namespace) -> list[Stage]:
     timing = [sys.executable, "-m", "benchmarks", device, "--json", f"{args.logs}/benchmarks.json"]
     timing += ["--data", str(args.data.resolve())] if args.data else []
     if args.quick:
-        timing += [*QUICK_FAMILIES, "--only", QUICK_JOBS, "--without", "compiled"]
+        timing += ["--quick", "--without", "compiled"]
         on_device, memcheck, initcheck = device, CHECK, CHECK
     else:
         on_device = "test"
@@ -200,7 +197,7 @@ def main(argv: list[str] | None = None) -> int:
                     outcomes.append(outcome)
                     say(line)
         if "benchmarks" in args.only:
-            say("\n" + (args.logs / "benchmarks.log").read_text().rpartition("\n\n")[2])
+            say("".join((args.logs / "benchmarks.log").read_text().partition("\n| Group")[1:]))
     return int(any(outcome != "passed" for outcome in outcomes))
 
 

@@ -51,3 +51,8 @@ def jobs(setup: Setup) -> Iterator[Job]:
         csr = matrices.random_csr(setup, pattern)
         for width in (32, 128):
             yield from product_jobs(setup, name, csr, width)
+    # The sizes of Cora and PubMed, at which a GPU mostly waits for launches.
+    for nodes, edges in ((2_700, 10_000), (20_000, 90_000)):
+        csr = matrices.random_csr(setup, matrices.uniform(setup, nodes, edges))
+        for width in (32, 128):
+            yield from product_jobs(setup, f"{edges // 1000}k edges", csr, width, " (small)")

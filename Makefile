@@ -6,7 +6,7 @@ WORKERS ?= 2
 KERNELS := $(shell find csrc -type f)
 SOURCES := setup.py pyproject.toml $(wildcard build_support/*.py) $(KERNELS)
 INSTALL := $(BIN)/python -m pip install --quiet
-EMULATOR := OMP_NUM_THREADS=1 $(BIN)/python -m tools.cuda_on_cpu
+EMULATOR := OMP_NUM_THREADS=1 $(BIN)/python -m tools.cuda_on_cpu --sanitize
 PYTEST_OPTIONS := -q -n $(WORKERS) --dist worksteal
 export PATH := $(abspath $(BIN)):$(PATH)
 
@@ -50,13 +50,12 @@ test: build
 
 emulator: $(VENV)/ready
 	$(EMULATOR) --build-only
-	$(EMULATOR) --build-only --sanitize
 
-# Each order of threads hides some races, so the sanitized pass takes the other one.
+# Each order of threads hides some races, so the tests run in both.
 test-cuda-on-cpu: build emulator
 	$(EMULATOR) $(if $(ARGS),,--every-kernel) -- $(PYTEST_OPTIONS) -m "not wiring" $(ARGS)
-	$(EMULATOR) --reverse --sanitize -- $(PYTEST_OPTIONS) -m "not wiring" $(ARGS)
-	$(EMULATOR) --reverse --sanitize --sources tools/cuda_on_cpu/selftest/*.cu \
+	$(EMULATOR) --reverse -- $(PYTEST_OPTIONS) -m "not wiring" $(ARGS)
+	$(EMULATOR) --reverse --sources tools/cuda_on_cpu/selftest/*.cu \
 	  -- -q -p no:faulthandler tools/cuda_on_cpu/selftest
 
 lint: tools

@@ -1,7 +1,7 @@
 """Builds one CPU library per instruction set, a CUDA library if it can, and a build report.
 
-docs/installation.md lists the options. PADDLE_OPS_TEST_BUILD is for `make sanitize` and
-`make emulated-avx512`.
+docs/installation.md lists the options. PADDLE_OPS_TEST_BUILD is for `make sanitize`,
+`make emulated-avx512` and `.ci/run`.
 """
 
 import json
@@ -25,7 +25,11 @@ COMMON_FLAGS = ["-std=c++20", "-O3", "-DTORCH_TARGET_VERSION=0x020a000000000000"
 HOST_FLAGS = ["-g0", "-fvisibility=hidden", "-ffp-contract=fast", "-fno-math-errno", "-Wno-psabi"]
 SANITIZER_FLAGS = ["-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 EMULATION_FLAGS = ["-O1", "-include", str(Path("tools/emulated_avx512.h").resolve())]
-TEST_BUILD = targets.choice("PADDLE_OPS_TEST_BUILD", "sanitize", "emulated-avx512")
+# Forced inlining takes most of the compile time, so these rename it to a harmless attribute.
+QUICK_FLAGS = ["-O1", "-Dalways_inline=unused", "-Dflatten=unused"]
+QUICK_CUDA_FLAGS = ["-O0", "--Ofast-compile=max"]
+# "quick" optimizes only the libraries that this machine would load.
+TEST_BUILD = targets.choice("PADDLE_OPS_TEST_BUILD", "sanitize", "emulated-avx512", "quick")
 
 
 def kernel_library(name: str, sources: str, flags: dict[str, list[str]]) -> Extension:
@@ -40,15 +44,18 @@ def kernel_library(name: str, sources: str, flags: dict[str, list[str]]) -> Exte
 
 def cpu_library(name: str, flags: list[str]) -> Extension:
     checks = SANITIZER_FLAGS if TEST_BUILD == "sanitize" else []
-    library = kernel_library(
-        f"_cpu_{name}", "cpu/*.cpp", {"cxx": COMMON_FLAGS + HOST_FLAGS + flags + checks}
-    )
+    flags = COMMON_FLAGS + HOST_FLAGS + flags + checks
+    if TEST_BUILD == "quick" and name != targets.best_instruction_set():
+        flags += QUICK_FLAGS
+    library = kernel_library(f"_cpu_{name}", "cpu/*.cpp", {"cxx": flags})
     library.extra_link_args += checks
     return library
 
 
 def cuda_library(cuda: targets.Cuda) -> Extension:
     flags = [*COMMON_FLAGS, *cuda.flags, "-DUSE_CUDA", "-UNDEBUG", "-Xcompiler=-fvisibility=hidden"]
+    if TEST_BUILD == "quick" and not torch.cuda.is_available() and float(cuda.version) >= 13:
+        flags = [flag for flag in flags if flag != "-O3"] + QUICK_CUDA_FLAGS
     library = kernel_library("_cuda", "cuda/*.cu", {"cxx": [], "nvcc": flags})
     library.library_dirs += [f"{cuda.home}/lib64", f"{cuda.home}/lib"]
     library.libraries += ["cudart_static", "dl", "rt"]

@@ -53,6 +53,12 @@ def _build_for() -> str:
     return choice("PADDLE_OPS_BUILD_FOR", "this-machine", "any-machine")
 
 
+def best_instruction_set() -> str:
+    """The CPU library that this machine loads."""
+    best = torch.backends.cpu.get_cpu_capability().lower()
+    return best if best in ("avx2", "avx512") else "baseline"
+
+
 def instruction_sets() -> dict[str, list[str]]:
     """The CPU libraries to build, with their compiler flags."""
     sets: dict[str, list[str]] = {"baseline": []}
@@ -60,8 +66,7 @@ def instruction_sets() -> dict[str, list[str]]:
         sets |= {"avx2": AVX2_FLAGS, "avx512": AVX512_FLAGS}
     if _build_for() != "this-machine":
         return sets
-    best = torch.backends.cpu.get_cpu_capability().lower()
-    name = best if best in sets else "baseline"
+    name = best_instruction_set()
     return {name: sets[name]}
 
 

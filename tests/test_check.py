@@ -10,6 +10,7 @@ import torch
 import paddle_ops
 from paddle_ops import check
 from paddle_ops.check.cases import CASES
+from paddle_ops.check.sample import Sample
 from tests.support import EMULATED
 
 
@@ -18,6 +19,17 @@ def test_every_case_passes(case, device, monkeypatch):
     if EMULATED:  # The other tests cover the dtypes there.
         monkeypatch.setattr(check, "TOLERANCES", {torch.float16: check.TOLERANCES[torch.float16]})
     assert check.check([case], [device]) == []
+
+
+@pytest.mark.wiring
+def test_the_cases_reach_every_entry_of_the_library():
+    with torch.autograd.profiler.profile() as profile:
+        for case in CASES:
+            for layout in ("short segments", "long segments"):
+                check._results(case.ours, Sample(layout, "cpu", torch.float32, "cpu"))
+    reached = {event.name() for event in profile.kineto_results.events()}
+    entries = {n for n in torch._C._dispatch_get_all_op_names() if n.startswith("paddle_ops::_")}
+    assert entries - reached == {"paddle_ops::_reread_config"}  # It runs no kernel.
 
 
 def _one_element_is_off(out):

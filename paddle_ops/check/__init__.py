@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from paddle_ops._core.build import why_not_on_gpu
-from paddle_ops.check.cases import CASES, Case, Route
+from paddle_ops.check.case import Case, Route
+from paddle_ops.check.cases import CASES
 from paddle_ops.check.sample import LAYOUTS, Sample
 
 # For half precision, a few roundings. For the others, the error of long sums.
@@ -41,6 +42,10 @@ def _error(actual: Tensor, expected: Tensor) -> float:
     return errors.nan_to_num(math.inf, math.inf).max().item()
 
 
+def _said(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip()}".partition("\n")[0]
+
+
 def _cell(
     case: Case, expected: dict[str, Results], device: str, dtype: torch.dtype
 ) -> tuple[str, str | None]:
@@ -49,16 +54,25 @@ def _cell(
     for layout, wanted in expected.items():
         where = f"{case.name}, {device}, {dtype}, {layout}"
         try:
-            results = _results(case.ours, Sample(layout, device, dtype))
+            results = _results(case.ours, Sample(layout, device, dtype, device))
         except Exception as error:  # Whatever it is, it belongs in the report.
-            first_line = str(error).strip().partition("\n")[0]
-            return "ERROR", f"{where}: {type(error).__name__}: {first_line}"
+            return "ERROR", f"{where}: {_said(error)}"
         for name, tensor in wanted.items():
             distance = _error(results[name], tensor) if name in results else math.inf
             if distance > TOLERANCES[dtype]:
                 return "WRONG", f"{where}: {name} is off by {distance:.1e}"
             worst = max(worst, distance)
     return f"{worst:.0e}" if worst else "exact", None
+
+
+def _cells(case: Case, device: str) -> list[tuple[str, str | None]]:
+    """One for each dtype."""
+    try:
+        samples = {layout: Sample(layout, "cpu", torch.float64, device) for layout in LAYOUTS}
+        expected = {layout: _results(case.plain, sample) for layout, sample in samples.items()}
+    except Exception as error:  # That of dropout asks the device, which may have faulted.
+        return [("ERROR", f"{case.name}, {device}, reference: {_said(error)}")] * len(TOLERANCES)
+    return [_cell(case, expected, device, dtype) for dtype in TOLERANCES]
 
 
 def check(cases: Sequence[Case], devices: Sequence[str]) -> list[str]:
@@ -73,10 +87,7 @@ def check(cases: Sequence[Case], devices: Sequence[str]) -> list[str]:
     print_row("", [str(dtype).removeprefix("torch.") for _, dtype in columns])
     failures = []
     for case in cases:
-        expected = {
-            layout: _results(case.plain, Sample(layout, "cpu", torch.float64)) for layout in LAYOUTS
-        }
-        cells = [_cell(case, expected, *column) for column in columns]
+        cells = [cell for device in devices for cell in _cells(case, device)]
         print_row(case.name, [text for text, _ in cells])
         failures += [failure for _, failure in cells if failure]
     return failures
@@ -98,7 +109,8 @@ def main(names: Sequence[str] = ()) -> int:
             failures.append(f"The GPU was not checked: {problem}")
         else:
             devices.append("cuda")
-            # The convolutions call cuBLAS, whose own rounding is not on trial.
+            # The convolutions call cuBLAS and cuDNN, whose own rounding is not on trial.
+            torch.backends.cudnn.allow_tf32 = False
             torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
             torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
     print()

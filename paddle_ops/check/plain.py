@@ -17,6 +17,8 @@ REDUCTIONS: dict[str, Function] = {
     "min": lambda rows: rows.min(0).values,
     "first": lambda rows: rows[0],
     "last": lambda rows: rows[-1],
+    "var": lambda rows: rows.var(0, correction=0),
+    "logsumexp": lambda rows: rows.logsumexp(0),
 }
 
 

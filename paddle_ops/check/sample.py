@@ -25,12 +25,13 @@ HEIGHT, HEADS, TAPS = 24, 2, 3
 class Sample:
     """`count` segments of `total` entries: the sequences of a batch, or the rows of a pattern.
 
-    Floating-point inputs are made when first read, and kept in `inputs`.
+    Floating-point inputs are made when first read, and kept in `inputs`. `tested` is the device
+    whose kernels are on trial, also for the reference, which runs on the CPU.
     """
 
-    def __init__(self, layout: str, device: str, dtype: torch.dtype) -> None:
+    def __init__(self, layout: str, device: str, dtype: torch.dtype, tested: str) -> None:
         self.sizes, self.width = LAYOUTS[layout]
-        self.device, self.dtype = device, dtype
+        self.device, self.dtype, self.tested = device, dtype, tested
         self.count, self.total, self.longest = len(self.sizes), sum(self.sizes), max(self.sizes)
         self.inputs: dict[str, Tensor] = {}
 
@@ -59,6 +60,9 @@ class Sample:
             "head_pooled": (count, HEADS, width),
             "head_table": (HEIGHT, HEADS, width),
             "head_values": (total, HEADS),
+            "head_messages": (HEIGHT, HEADS, width),
+            "head_weight": (HEADS, width),
+            "state": (count, TAPS - 1, width),
         }
 
     def __getattr__(self, name: str) -> Tensor:

@@ -42,11 +42,17 @@ struct UpdateRow {
       });
     };
     if constexpr (kIsRowwise) {
+      Vec<A, kRegisterLanes<A>> by_lane{};
       A squares = 0;
       gradient.for_each([&]<int N>(int64_t c, const Vec<A, N>& g) {
         const Vec<A, N> whole = regularized(g, load<N>(to + c));
-        squares += sum_lanes(whole * whole);
+        if constexpr (N == kRegisterLanes<A>) {
+          by_lane = by_lane + whole * whole;
+        } else {
+          squares += sum_lanes(whole * whole);
+        }
       });
+      squares += sum_lanes(by_lane);
       step_with(rule.for_row(gradient, row, squares, table.width));
     } else {
       step_with(rule);

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Parameter
 
-from paddle_ops import SparseMatrix, lengths_to_offsets, matmul, sampled_add, sparse_softmax
+from paddle_ops import SparseMatrix, additive_attention, matmul
 
 Features = Tensor | SparseMatrix
 
@@ -20,14 +20,9 @@ def with_self_loops(adjacency: SparseMatrix) -> SparseMatrix:
     >>> with_self_loops(SparseMatrix.coo([0, 0], [1, 0], None, (2, 2))).to_dense().tolist()
     [[1.0, 1.0], [0.0, 1.0]]
     """
-    nodes = adjacency.shape[0]
-    if adjacency.shape[1] != nodes:
+    if adjacency.shape[0] != adjacency.shape[1]:
         raise ValueError(f"adjacency has shape {adjacency.shape}, expected a square matrix")
-    rows, columns = adjacency.coordinates()
-    diagonal = torch.arange(nodes, device=adjacency.device) * (nodes + 1)
-    cells = torch.cat([rows * nodes + columns, diagonal]).unique()
-    indptr = lengths_to_offsets(torch.bincount(cells // nodes, minlength=nodes))
-    return SparseMatrix.csr(indptr, cells % nodes, None, adjacency.shape)
+    return adjacency.with_values(None).with_self_loops().coalesce("max")
 
 
 def normalized_adjacency(adjacency: SparseMatrix) -> SparseMatrix:
@@ -36,13 +31,10 @@ def normalized_adjacency(adjacency: SparseMatrix) -> SparseMatrix:
     >>> normalized_adjacency(SparseMatrix.coo([0, 1], [1, 0], None, (2, 2))).values
     tensor([0.5000, 0.5000, 0.5000, 0.5000])
     """
-    graph = with_self_loops(adjacency)
-    rows, columns = graph.coordinates()
-    scale = torch.bincount(rows).rsqrt()
-    return graph.with_values(scale[rows] * scale[columns])
+    return with_self_loops(adjacency).normalized()
 
 
-def _dropout(x: Features, rate: float, training: bool) -> Features:
+def feature_dropout(x: Features, rate: float, training: bool) -> Features:
     """Zeros stay zeros under dropout, so a sparse matrix needs it on its stored values only."""
     if isinstance(x, SparseMatrix):
         return x.with_values(F.dropout(x.values, rate, training))
@@ -77,9 +69,9 @@ class GraphAttention(torch.nn.Module):
 
     def forward(self, x: Features, graph: SparseMatrix) -> Tensor:
         h = matmul(x, self.weight).unflatten(1, self.source.shape)
-        scores = sampled_add((h * self.target).sum(2), (h * self.source).sum(2), graph).values
-        attention = sparse_softmax(graph.with_values(F.leaky_relu(scores, 0.2, inplace=True)))
-        return matmul(_dropout(attention, self.dropout, self.training), h).flatten(1) + self.bias
+        target, source = (h * self.target).sum(2), (h * self.source).sum(2)
+        rate = self.dropout if self.training else 0.0
+        return additive_attention(target, source, h, graph, dropout_p=rate).flatten(1) + self.bias
 
 
 class GCN(torch.nn.Module):
@@ -96,8 +88,8 @@ class GCN(torch.nn.Module):
         self.dropout = dropout
 
     def forward(self, x: Features, graph: SparseMatrix) -> Tensor:
-        x = F.relu(self.first(_dropout(x, self.dropout, self.training), graph))
-        return self.second(_dropout(x, self.dropout, self.training), graph)
+        x = F.relu(self.first(feature_dropout(x, self.dropout, self.training), graph))
+        return self.second(feature_dropout(x, self.dropout, self.training), graph)
 
 
 class GAT(torch.nn.Module):
@@ -114,5 +106,5 @@ class GAT(torch.nn.Module):
         self.dropout = dropout
 
     def forward(self, x: Features, graph: SparseMatrix) -> Tensor:
-        x = F.elu(self.first(_dropout(x, self.dropout, self.training), graph))
-        return self.second(_dropout(x, self.dropout, self.training), graph)
+        x = F.elu(self.first(feature_dropout(x, self.dropout, self.training), graph))
+        return self.second(feature_dropout(x, self.dropout, self.training), graph)

@@ -41,6 +41,24 @@ def test_models_equal_their_dense_formulas(network, dense, device):
         torch.testing.assert_close(actual, expected, rtol=1e-5, atol=1e-6)  # float32 edge weights
 
 
+@pytest.mark.parametrize("network", [GCN, GAT])
+def test_models_equal_their_twins_in_torch_geometric(network, device):
+    pytest.importorskip("torch_geometric")
+    from examples.stock_graph_models import StockGAT, StockGCN
+
+    ours = network(5, 3).to(device).eval()
+    stock = (StockGCN if network is GCN else StockGAT)(5, 3).to(device).eval()
+    with torch.no_grad():
+        for layer, twin in ((ours.first, stock.first), (ours.second, stock.second)):
+            twin.lin.weight.copy_(layer.weight.T)
+            if network is GAT:
+                twin.att_src.copy_(layer.source)
+                twin.att_dst.copy_(layer.target)
+    adjacency = SparseMatrix.from_dense((torch.rand(12, 12, device=device) < 0.3).float())
+    x = SparseMatrix.from_dense(torch.randn(12, 5, device=device).relu())
+    torch.testing.assert_close(ours(x, ours.prepare(adjacency)), stock(x, stock.prepare(adjacency)))
+
+
 def test_adjacency_must_be_square():
     with pytest.raises(ValueError, match="expected a square matrix"):
         with_self_loops(SparseMatrix.from_dense(torch.ones(2, 3)))

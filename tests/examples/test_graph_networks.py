@@ -1,4 +1,5 @@
 import re
+import sys
 
 import pytest
 import torch
@@ -22,6 +23,27 @@ def test_both_networks_learn_the_generated_graph(device, capsys):
     assert float(scores["GCN"]) > 70 and float(scores["GAT"]) > 70  # Guessing gets 20.
 
 
+def test_torch_geometric_models_learn_on_our_kernels(device, capsys, monkeypatch):
+    stock = pytest.importorskip("torch_geometric.nn")
+    from paddle_ops import geometric
+
+    models, accelerate = [], geometric.accelerate
+    monkeypatch.setattr(geometric, "accelerate", lambda x: models.append(x) or accelerate(x))
+    graph_networks.main(["--torch-geometric", "--epochs", "40", "--device", device])
+    scores = dict(re.findall(r"(\w+) test accuracy: ([\d.]+)%", capsys.readouterr().out))
+    assert float(scores["GCN"]) > 70 and float(scores["GAT"]) > 70
+    for model, layer in zip(models, (stock.GCNConv, stock.GATConv), strict=True):
+        assert isinstance(model.first, layer)
+        assert geometric.coverage(model) == {"first": "accelerated", "second": "accelerated"}
+
+
+def test_a_missing_torch_geometric_is_named(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch_geometric", None)
+    with pytest.raises(SystemExit):
+        graph_networks.main(["--torch-geometric"])
+    assert "needs the package torch_geometric" in capsys.readouterr().err
+
+
 def test_gat_returns_to_its_best_epoch(write_npz, monkeypatch):
     """The validation node contradicts the training node, so that more training only does harm."""
     data = load_graph(write_npz(ARRAYS))
@@ -34,7 +56,8 @@ def test_gat_returns_to_its_best_epoch(write_npz, monkeypatch):
         return cross_entropy(logits, labels)
 
     monkeypatch.setattr(graph_networks.F, "cross_entropy", recorded)
-    run = graph_networks.train_gat(data)
+    run = graph_networks.Run(graph_networks.make_model("gat", data), data)
+    graph_networks.train_gat(run)
     assert losses[-6] == min(losses) == cross_entropy(*run.predict(data.validation))
 
 

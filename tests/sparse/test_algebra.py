@@ -158,6 +158,21 @@ def test_scatter_pools_rows_in_their_order(reduce, trailing, device):
     assert scatter(src[:0], index[:0], reduce=reduce).shape == (0, *trailing)
 
 
+def test_scatter_gives_statistics(device):
+    index = torch.tensor([2, 0, 2, 2, 0, 3], device=device)
+    src = torch.randn(6, 2, 3, dtype=torch.float64).to(device).requires_grad_()
+    for reduce, options in [
+        ("var", {"correction": 0}),
+        ("std", {"correction": 1}),
+        ("logsumexp", {}),
+    ]:
+        found = scatter(src, index, reduce=reduce, **options)
+        expected = torch.stack([getattr(src[index == i], reduce)(0, **options) for i in (0, 2)])
+        assert_near(found[::2], expected)
+        assert_near(*(torch.autograd.grad(x.sin().sum(), src)[0] for x in (found[::2], expected)))
+        assert not found[1].any() and found.isfinite().all()
+
+
 @pytest.mark.wiring
 def test_bad_arguments():
     m, ids = small_graph("csr", "cpu").pattern, torch.tensor([0, 2])
@@ -184,6 +199,7 @@ def test_bad_arguments():
         (lambda: scatter(exact(3), ids), ValueError, "one row for each of the 2"),
         (lambda: scatter(exact(2), -ids), IndexError, r"index\[1\] is -2"),
         (lambda: scatter(exact(2), ids << 40), ValueError, "limit"),
+        (lambda: scatter(exact(2), ids, correction=1), ValueError, "only 'var' and 'std'"),
         (lambda: scatter(exact(2), ids, reduce="prod"), ValueError, "reduce is 'prod'"),
     ]:
         with pytest.raises(error, match=match):

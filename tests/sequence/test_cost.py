@@ -1,7 +1,5 @@
 """Time and memory follow the size of the job, not that of a window, a width or a count."""
 
-import time
-
 import pytest
 import torch
 
@@ -30,11 +28,11 @@ def test_trainable_padding_under_a_window_far_longer_than_the_batch():
 
 
 def test_empty_sequences_do_not_multiply_the_window():
-    padding, offsets = torch.ones(29_999, 1, requires_grad=True), offsets_of([0] * 300_000 + [1])
-    begin = time.process_time()
-    y = context_projection(torch.ones(1, 1), offsets, context_length=30_000, padding_weight=padding)
+    """A loop over every tap of every sequence would take 10^12 steps, and never finish."""
+    size = 10**6
+    padding, offsets = torch.ones(size - 1, 1, requires_grad=True), offsets_of([0] * size + [1])
+    y = context_projection(torch.ones(1, 1), offsets, context_length=size, padding_weight=padding)
     y.sum().backward()
-    assert time.process_time() - begin < 3  # The product of the two takes over ten seconds.
     assert padding.grad.eq(1).all()
 
 

@@ -3,7 +3,9 @@
     python -m examples.whisper_front_end [--data FOLDER] [--model NAME] [--device cuda]
 
 It loads a trained model with transformers, checks every clip against that model's own layers, and
-prints time and memory beside padded batches. Without --data it makes up tones of 1 to 30 seconds.
+prints time and memory beside padded batches. Without --data it makes up tones of 1 to 15 seconds.
+A padded batch differs in the last row of some clips, whose window reads what the first
+convolution made of the padding.
 """
 
 import wave
@@ -74,7 +76,7 @@ def read_clips(folder: Path) -> list[np.ndarray]:
 def made_up_clips() -> list[np.ndarray]:
     """Rising tones in noise. As in speech corpora, short clips are the most common."""
     random, clips = np.random.default_rng(0), []
-    for seconds in np.geomspace(1, LONGEST_SECONDS, 16):
+    for seconds in np.geomspace(1, 15, 16):
         time = np.arange(int(seconds * RATE)) / RATE
         tone = np.sin(2 * np.pi * time * (random.uniform(100, 400) + 50 * time))
         clips.append(0.3 * tone + random.normal(0, 0.01, len(time)))

@@ -17,7 +17,7 @@ from tests.support import EMULATED
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_every_case_passes(case, device, monkeypatch):
     if EMULATED:  # The other tests cover the dtypes there.
-        monkeypatch.setattr(check, "TOLERANCES", {torch.float16: check.TOLERANCES[torch.float16]})
+        monkeypatch.setattr(check, "DTYPES", [torch.float16])
     assert check.check([case], [device]) == []
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
+from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
@@ -19,7 +20,10 @@ def _members(module: ModuleType, prefix: str) -> Iterator[tuple[str, Any]]:
 
 def public_objects() -> dict[str, Any]:
     """By names such as "matmul" and "nn.RowConv"."""
-    return dict(_members(paddle_ops, ""))
+    objects = dict(_members(paddle_ops, ""))
+    if find_spec("torch_geometric"):  # That module needs it, and so is not in `__all__`.
+        objects.update(_members(paddle_ops.geometric, "geometric."))
+    return objects
 
 
 def signature(name: str, function: Any) -> str:

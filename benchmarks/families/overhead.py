@@ -16,8 +16,10 @@ def jobs(setup: Setup) -> Iterator[Job]:
     offsets = torch.tensor([0, 6, ROWS], device=setup.device)
     ids = torch.randint(ROWS, (4, 4), device=setup.device)
     matrix = ops.SparseMatrix.from_dense(dense)
+    edges = matrix.with_values(None)
     calls = {
         "matmul": lambda x: matrix @ x,
+        "matmul without values": lambda x: edges @ x,
         "embedding_bag": lambda x: ops.embedding_bag(ids, x),
         "context_projection": lambda x: ops.context_projection(x, offsets, context_length=LENGTH),
         "add_position_encoding": lambda x: ops.add_position_encoding(x, offsets),

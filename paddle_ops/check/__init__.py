@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 
 from paddle_ops._core.build import why_not_on_gpu
-from paddle_ops.check.case import Case, Route
+from paddle_ops.check.case import TOLERANCES, Case, Route
 from paddle_ops.check.cases import CASES
 from paddle_ops.check.sample import LAYOUTS, Sample
 
-# For half precision, a few roundings. For the others, the error of long sums.
-TOLERANCES = {torch.float32: 3e-5, torch.float64: 1e-10, torch.float16: 5e-3, torch.bfloat16: 4e-2}
+DTYPES = list(TOLERANCES)
 Results = dict[str, Tensor]
 
 
@@ -59,7 +58,7 @@ def _cell(
             return "ERROR", f"{where}: {_said(error)}"
         for name, tensor in wanted.items():
             distance = _error(results[name], tensor) if name in results else math.inf
-            if distance > TOLERANCES[dtype]:
+            if distance > case.tolerances[dtype]:
                 return "WRONG", f"{where}: {name} is off by {distance:.1e}"
             worst = max(worst, distance)
     return f"{worst:.0e}" if worst else "exact", None
@@ -71,13 +70,13 @@ def _cells(case: Case, device: str) -> list[tuple[str, str | None]]:
         samples = {layout: Sample(layout, "cpu", torch.float64, device) for layout in LAYOUTS}
         expected = {layout: _results(case.plain, sample) for layout, sample in samples.items()}
     except Exception as error:  # That of dropout asks the device, which may have faulted.
-        return [("ERROR", f"{case.name}, {device}, reference: {_said(error)}")] * len(TOLERANCES)
-    return [_cell(case, expected, device, dtype) for dtype in TOLERANCES]
+        return [("ERROR", f"{case.name}, {device}, reference: {_said(error)}")] * len(DTYPES)
+    return [_cell(case, expected, device, dtype) for dtype in DTYPES]
 
 
 def check(cases: Sequence[Case], devices: Sequence[str]) -> list[str]:
     """Prints a row per case as it goes, and returns the failures."""
-    columns = [(device, dtype) for device in devices for dtype in TOLERANCES]
+    columns = [(device, dtype) for device in devices for dtype in DTYPES]
     width = max(len(case.name) for case in cases)
 
     def print_row(name: str, cells: list[str]) -> None:

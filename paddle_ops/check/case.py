@@ -9,12 +9,15 @@ from torch import Tensor
 from paddle_ops.check.sample import Sample
 
 Route = Callable[[Sample], Any]  # Returns a tensor, or a tuple of them.
+# For half precision, a few roundings. For the others, the error of long sums.
+TOLERANCES = {torch.float32: 3e-5, torch.float64: 1e-10, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 
 
 class Case(NamedTuple):
     name: str  # The public name, then what sets this case apart.
     ours: Route
     plain: Route
+    tolerances: dict[torch.dtype, float] = TOLERANCES
 
 
 def accumulated(name: str, call: Callable[..., Any]) -> Route:

@@ -8,10 +8,15 @@ from torch import Tensor
 
 import paddle_ops as po
 from paddle_ops.check import plain
-from paddle_ops.check.case import Case
+from paddle_ops.check.case import TOLERANCES, Case, Route
 from paddle_ops.check.sample import HEADS, Sample
 
 DROPOUT = 0.5
+
+
+def _attention(name: str, ours: Route, stock: Route) -> Case:
+    """In a long row, the scores' gradients nearly cancel. Plain float32 is off by 2.6e-4 there."""
+    return Case(name, ours, stock, TOLERANCES | {torch.float32: 2e-4})
 
 
 def _attend(s: Sample, scores: Tensor, kept: Tensor | float = 1) -> Tensor:
@@ -63,19 +68,20 @@ def _by_value(s: Sample, out: Tensor) -> Tensor:
 
 # fmt: off
 CASES = [
-    Case("sparse_attention",
-         lambda s: po.sparse_attention(*_operands(s), bias=s.head_values),
-         lambda s: _attend(s, _dots(s) + s.head_values)),
-    Case("sparse_attention with dropout",
-         lambda s: _with_dropout(*_operands(s)),
-         lambda s: _attend(s, _dots(s), _kept(s))),
-    Case("sparse_attention, second derivative",
-         lambda s: _by_value(s, _with_dropout(*_operands(s))),
-         lambda s: _by_value(s, _attend(s, _dots(s), _kept(s)))),
-    Case("additive_attention", _gat, lambda s: _attend(s, _sums(s)[..., 0])),
-    Case("additive_attention with a weight",
-         lambda s: po.additive_attention(*_operands(s), weight=s.head_weight, negative_slope=0.25),
-         lambda s: _attend(s, (_sums(s) * s.head_weight).sum(2))),
+    _attention("sparse_attention",
+               lambda s: po.sparse_attention(*_operands(s), bias=s.head_values),
+               lambda s: _attend(s, _dots(s) + s.head_values)),
+    _attention("sparse_attention with dropout",
+               lambda s: _with_dropout(*_operands(s)),
+               lambda s: _attend(s, _dots(s), _kept(s))),
+    _attention("sparse_attention, second derivative",
+               lambda s: _by_value(s, _with_dropout(*_operands(s))),
+               lambda s: _by_value(s, _attend(s, _dots(s), _kept(s)))),
+    _attention("additive_attention", _gat, lambda s: _attend(s, _sums(s)[..., 0])),
+    _attention("additive_attention with a weight",
+               lambda s: po.additive_attention(*_operands(s), weight=s.head_weight,
+                                               negative_slope=0.25),
+               lambda s: _attend(s, (_sums(s) * s.head_weight).sum(2))),
     Case("aggregate add, relu",
          lambda s: po.aggregate(s.pattern, s.table, s.x, activation="relu"),
          lambda s: plain.pool(s, (s.table[s.ids] + s.x).relu())),

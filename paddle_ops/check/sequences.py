@@ -11,6 +11,9 @@ from paddle_ops.check import plain
 from paddle_ops.check.case import Case, accumulated, added
 from paddle_ops.check.sample import TAPS, Sample
 
+LONG_TAPS = 11  # Short filters have kernels of their own.
+WINDOW: dict[str, Any] = {"context_length": TAPS}
+
 
 def _pooling(reduce: str) -> Case:
     return Case(
@@ -55,7 +58,9 @@ def _plain_causal(s: Sample, state: Tensor) -> tuple[Tensor, Tensor]:
     return F.silu(torch.cat(sums)), torch.stack([rows[1 - TAPS :] for rows in joined])
 
 
-WINDOW: dict[str, Any] = {"context_length": TAPS}
+def _plain_long_filter(s: Sample, rows: Tensor) -> Tensor:
+    ahead = F.pad(rows, (0, 0, 0, LONG_TAPS)).unfold(0, LONG_TAPS, 1)[: len(rows)]
+    return (ahead * s.input("taps", LONG_TAPS, s.width).T).sum(2)
 
 
 def _project(s: Sample, **out: Any) -> None:
@@ -95,7 +100,12 @@ CASES = [
     Case("row_conv, filter's gradient alone",
          lambda s: po.row_conv(s.x.detach(), s.offsets, s.taps),
          lambda s: (plain.windows(s, s.x.detach(), 0) * s.taps).sum(1)),
-    Case("row_conv silu", _causal, lambda s: _plain_causal(s, s.state.detach() * 0)[0]),
+    Case("row_conv with a long filter",
+         lambda s: po.row_conv(s.x, s.offsets, s.input("taps", LONG_TAPS, s.width)),
+         lambda s: plain.each(s, s.x, lambda rows: _plain_long_filter(s, rows))),
+    Case("row_conv silu",
+         _causal,
+         lambda s: _plain_causal(s, s.x.new_zeros(s.count, TAPS - 1, s.width))[0]),
     Case("row_conv silu with a state",
          lambda s: _causal(s, s.state),
          lambda s: _plain_causal(s, s.state)),

@@ -47,18 +47,6 @@ inline void stream(void* to, __m512i value) {
   std::memcpy(to, &value, 64);
 }
 
-inline __m512 blend(uint16_t mask, __m512 a, __m512 b) {
-  for (int i = 0; i < 16; ++i) a[i] = mask >> i & 1 ? b[i] : a[i];
-  return a;
-}
-
-inline __m512 pick(__m512 low, __m512i places, __m512 high) {
-  __m512 picked{};
-  for (int i = 0; i < 16; ++i)
-    picked[i] = (Words(places)[i] & 16 ? high : low)[Words(places)[i] % 16];
-  return picked;
-}
-
 inline __m512 widen_halves(__m256i halves) {
   __m512 wide{};
   for (int i = 0; i < 16; ++i) wide[i] = _cvtsh_ss(Shorts(halves)[i]);
@@ -89,10 +77,6 @@ __m256i narrow_to_halves(__m512 wide) {
 #define _mm512_cvtps_ph(x, rounding) emulated::narrow_to_halves<rounding>(x)
 #define _mm256_cmpge_epu32_mask emulated::at_least
 #define _mm512_cmpge_epu32_mask emulated::at_least
-#define _mm512_mask_cmpge_epu32_mask(mask, a, b) ((mask) & emulated::at_least(a, b))
-#define _mm512_test_epi32_mask(a, b) emulated::mask_of(emulated::Words((a) & (b)))
-#define _mm512_mask_blend_ps emulated::blend
-#define _mm512_permutex2var_ps emulated::pick
 #define _mm512_stream_si512 emulated::stream
 #define _mm_mask_storeu_epi16 emulated::store_masked<uint16_t>
 #define _mm256_mask_storeu_epi16 emulated::store_masked<uint16_t>

@@ -3,12 +3,11 @@
 
 #include "cpu/entry_lanes.h"
 #include "cpu/tile.h"
-#include "cpu/window_reader.h"
 
 namespace paddle_ops {
 
 // Reads a register's worth of a block's entries at a time. At the end of a segment that includes
-// entries of later ones. Only the first `count` lanes must be right, and the caller drops the rest.
+// entries of later ones. The caller drops those.
 // `read` returns false if an index is out of range.
 template <class T, bool kAdjacent>
 struct ColumnReader {
@@ -25,7 +24,7 @@ struct ColumnReader {
         stride(tile.source.stride),
         row_limit(tile.row_limit) {}
 
-  KERNEL_INLINE bool read(Vec<Acc<T>, N>& lanes, int64_t e, int64_t /*count*/) const {
+  KERNEL_INLINE bool read(Vec<Acc<T>, N>& lanes, int64_t e) const {
     return gather_checked(lanes, source, kAdjacent ? 1 : stride, rows + e, row_limit);
   }
 };
@@ -46,14 +45,14 @@ struct ProductReader {
         positions(tile.positions),
         position_limit(tile.position_limit) {}
 
-  KERNEL_INLINE bool read(Vec<A, N>& lanes, int64_t e, int64_t count) const {
+  KERNEL_INLINE bool read(Vec<A, N>& lanes, int64_t e) const {
     Vec<A, N> factors;
     if constexpr (kScattered) {
       if (!gather_checked(factors, weights, 1, positions + e, position_limit)) return false;
     } else {
       factors = load<N>(weights + e);
     }
-    if (!column.read(lanes, e, count)) return false;
+    if (!column.read(lanes, e)) return false;
     lanes = lanes * factors;
     return true;
   }
@@ -109,11 +108,11 @@ template <class T, class Reader>
     const int64_t end = bounds[s + 1] - base;
     Vec<A, N> sum{}, terms;
     for (; end - e > N; e += N) {
-      if (!products.read(terms, e, N)) return false;
+      if (!products.read(terms, e)) return false;
       sum = sum + terms;
     }
     if (e < end) {
-      if (!products.read(terms, e, end - e)) return false;
+      if (!products.read(terms, e)) return false;
       sum = sum + keep_first(terms, end - e, A(0));
     }
     put(s, fold(sum, Plus{}));
@@ -134,7 +133,7 @@ template <class T, class Reader>
   A* gathered = tile.scratch;
   for (int64_t e = 0; e < count; e += N) {
     Vec<A, N> terms;
-    if (!products.read(terms, e, N)) return false;
+    if (!products.read(terms, e)) return false;
     store(gathered + e, terms);
   }
   const auto sum_of = [&](int64_t s) {
@@ -168,26 +167,15 @@ template <class T, bool kAdjacent>
     spread_factor<2 * N>(factors, bounds[s] - base, bounds[s + 1] - base, held.row<T>(s));
   for (int64_t e = 0; e < count; e += N) {
     Vec<Acc<T>, N> lanes;
-    if (!column.read(lanes, e, N)) return false;
+    if (!column.read(lanes, e)) return false;
     const auto products = lanes * load<N>(factors + e);
     e + N <= count ? store(dots + e, products) : store_first(dots + e, products, count - e);
   }
   return true;
 }
 
-template <class T, int kWindows = kFewestWindows>
-bool sum_windows(const Tile<T>& tile) {
-  if constexpr (kWindows < kMostWindows) {
-    if (tile.windows > kWindows) return sum_windows<T, kWindows + 1>(tile);
-  }
-  return sum_column<T, ProductReader<T, WindowReader<T, kWindows>, false>>(tile);
-}
-
 template <class T, unsigned kStep>
 bool run_column(const Tile<T>& tile) {
-  if constexpr (kReadsWindows<T> && kStep == kSum) {
-    if (tile.windows) return sum_windows(tile);
-  }
   return with_flag<true>(tile.source.stride == 1, [&](auto adjacent) {
     if constexpr (kStep == kDot) return dot_column<T, adjacent>(tile);
     const auto sum = [&]<class Reader>() {

@@ -1,6 +1,6 @@
 // The tile kernel for sums and dot products from one pass: both gradients of a sparse product.
 //
-// Sixteen registers cannot hold a segment's sums and its own row at once. So both stay in L1, and a
+// AVX2's registers cannot hold a segment's sums and its own row at once. So both stay in L1, and a
 // group of entries walks along its rows together, sharing each load and store of those two.
 #pragma once
 

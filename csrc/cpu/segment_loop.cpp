@@ -10,7 +10,6 @@ namespace paddle_ops {
 namespace {
 
 constexpr int64_t kBlockBytes = 8 << 10;     // Reduced rows waiting for an epilogue stay in L1.
-constexpr int64_t kSlabBytes = 6 << 20;      // This core's share of L3.
 constexpr int64_t kSegmentCost = 4;          // Starting and storing a segment, in entries.
 constexpr int64_t kEntryCost = 8;            // Fetching an entry's index and weight, in elements.
 constexpr int64_t kFewestShares = 8;         // The segments that a thread's work must be cut into.
@@ -48,7 +47,6 @@ class Loop {
         width_(gather.source.width),
         panels_(suits_panels<T>(gather, reduction, dots.out)),
         is_short_column_(is_column_of_short_segments(gather)),
-        windows_(is_short_column_ ? 0 : count_windows<T>(gather)),
         shapes_(choose_tiles<T>(gather, reduction, dots.out, panels_)) {
     sink_.direct.streams &= gather.head_width() * sizeof(T) % 64 == 0 && !panels_;
   }
@@ -247,7 +245,7 @@ class Loop {
     tile.dots = dots_in_place ? static_cast<A*>(dots_.out) + begin : workspace.dots;
     tile.rounds = block.is_direct;
     tile.scratch = workspace.scratch;
-    tile.has_short_segments = is_short_column_, tile.windows = windows_;
+    tile.has_short_segments = is_short_column_;
     tile.winners_by_segment = gather_.winners_by_segment;
 
     for (int64_t head = 0; head < gather_.heads; ++head) {
@@ -342,28 +340,9 @@ class Loop {
   const Dots& dots_;
   const int64_t first_column_, width_;
   const bool panels_, is_short_column_;
-  const int windows_;
   const std::vector<TileShape<T>> shapes_;
   mutable std::atomic<bool> found_invalid_ = false;
 };
-
-// Rows that are read many times are worth copying first if they are so wide that only a slab of
-// their columns fits in L2. Returns the slab's width, or 0 for no copy. Aligning rows is no reason
-// to copy them: the threads lose more by fetching the copy from each other's caches.
-template <class T>
-int64_t slab_width(const Gather& gather, bool panels) {
-  constexpr int64_t kFewestReads = 16;
-  constexpr int64_t kUnit = 128;  // Narrower slabs seldom repay their passes over the entries.
-  const Matrix& source = gather.source;
-  if (!source || gather.winners || gather.heads > 1 ||
-      gather.segments.entries < kFewestReads * source.rows)
-    return 0;
-  // The tiles of wider rows would crowd into a few of L1's sets.
-  if (panels) return source.width > kPanelColumns<T> ? kPanelColumns<T> : 0;
-  const int64_t column_bytes = source.rows * sizeof(T);
-  const int64_t fitting = greater<int64_t>(1, kCachedBytes / column_bytes / kUnit) * kUnit;
-  return source.width >= fitting + kUnit && fitting * column_bytes <= kSlabBytes ? fitting : 0;
-}
 
 }  // namespace
 

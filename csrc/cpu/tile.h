@@ -82,9 +82,7 @@ struct Tile {
     return where_equal(load_as<IntLike<A>, N>(owners), positions[e], term);
   }
 
-  // For a single column.
-  bool has_short_segments;
-  int windows;
+  bool has_short_segments;  // For a single column.
 };
 
 // A register of bfloat16 widens to its even and its odd columns with one instruction each, half of

@@ -4,10 +4,10 @@
 #include <array>
 #include <vector>
 
+#include "core/config.h"
 #include "core/gather.h"
 #include "cpu/column.h"
 #include "cpu/dot_tile.h"
-#include "cpu/gradients_in_registers.h"
 #include "cpu/gradients_tile.h"
 #include "cpu/panels.h"
 #include "cpu/reduce_tile.h"
@@ -18,6 +18,7 @@ namespace paddle_ops {
 inline constexpr int64_t kCachedBytes = kRegisterBytes == 64 ? 3 << 18 : 3 << 17;
 // Rows within this span need no prefetch. The smaller L2 loses some of them to passing indices.
 inline constexpr int64_t kNearBytes = kRegisterBytes == 64 ? kCachedBytes : kCachedBytes / 2;
+inline constexpr int64_t kSlabBytes = 6 << 20;  // This core's share of L3.
 
 // A few of a block's rows tell how widely they are spread, and so whether L2 may hold them. Rows
 // that follow a recent one, as along a matrix's diagonals, are in L1 or on their way there.
@@ -70,15 +71,6 @@ bool run_tile(const Tile<T>& tile) {
   });
 }
 
-template <class T, unsigned kSteps, int kLanes, int kRegisters>
-constexpr auto tile_kernel() {
-  if constexpr (kSteps == (kSum | kDot)) {
-    return &run_gradients_in_registers<T, kLanes, kRegisters>;
-  } else {
-    return &run_tile<T, kSteps, kLanes, kRegisters>;
-  }
-}
-
 // The next tile of a row: its kernel, and the columns that it covers.
 template <class T>
 struct TileShape {
@@ -103,7 +95,7 @@ TileShape<T> choose_tile(int64_t width, int64_t remaining, bool is_indexed) {
   const auto shape = [&](auto run, int64_t columns) -> TileShape<T> {
     return {run, columns, columns - kLanes, -columns & (kLanes - 1)};
   };
-  if constexpr (kSteps == (kSum | kDot) && !kGradientsFitRegisters) {
+  if constexpr (kSteps == (kSum | kDot)) {
     return shape(run_gradients<T, kLanes>, lesser(remaining, kGradientsColumns));
   } else {
     // AVX2 has to keep some of 16 on the stack, rather than fetch each row in two parts.
@@ -114,7 +106,7 @@ TileShape<T> choose_tile(int64_t width, int64_t remaining, bool is_indexed) {
                           : kLanes == 1 ? 3
                                         : 2;
     static constexpr auto kKernels = []<int... I>(std::integer_sequence<int, I...>) {
-      return std::array{tile_kernel<T, kSteps, kLanes, I + 1>()...};
+      return std::array{&run_tile<T, kSteps, kLanes, I + 1>...};
     }(std::make_integer_sequence<int, kMost>());
     int64_t registers = lesser<int64_t>(ceil_div(remaining, kLanes), kMost);
     // Sums on the stack wait for their own stores, which pays only if rows follow each other.
@@ -159,29 +151,16 @@ bool reads_in_place(const Gather& gather, Reduction reduction) {
 // Decided for the whole job, since the two kernels round differently and blocks vary with threads.
 inline bool is_column_of_short_segments(const Gather& gather) {
   constexpr int64_t kShortMean = 12;
-  return gather.head_width() == 1 && gather.segments.entries < kShortMean * gather.segments.count;
+  return gather.head_width() == 1 &&
+         chosen("short_column", gather.segments.entries < kShortMean * gather.segments.count);
 }
 
-// A guess from the first entries. Every kernel that asks also takes unsorted ones.
+// A guess from the first entries.
 inline bool seems_sorted(const Gather& gather) {
   const int64_t sample = lesser<int64_t>(gather.segments.entries, 64);
   int64_t falls = 0;
   for (int64_t e = 1; e < sample; ++e) falls += gather.rows.data[e] < gather.rows.data[e - 1];
   return falls * 4 < sample;
-}
-
-// How many windows of a single column nearly always hold 16 neighbouring entries, or 0 if too many.
-// Also decided for the whole job.
-template <class T>
-int count_windows(const Gather& gather) {
-  constexpr double kGapsToSpan = 22, kRowsLostToAlignment = 12;
-  const Matrix& source = gather.source;
-  if (!kReadsWindows<T> || source.width != 1 || source.stride != 1 || !gather.rows ||
-      gather.order || source.rows < kMostWindows * kWindowRows || !seems_sorted(gather))
-    return 0;
-  const double mean_gap = double(source.rows) * gather.segments.count / gather.segments.entries;
-  const double windows = std::ceil((kGapsToSpan * mean_gap + kRowsLostToAlignment) / kWindowRows);
-  return windows <= kMostWindows ? windows : 0;
 }
 
 // A visit to a panel reloads the segment's own row, which takes five entries or so to pay for.
@@ -193,14 +172,31 @@ bool suits_panels(const Gather& gather, Reduction reduction, bool dots) {
   constexpr int64_t kFewestSegments = 64, kLongest = 8 * kChunk;
   const Matrix& source = gather.source;
   const Segments& segments = gather.segments;
-  if (kRegisterBytes < 64 || !reads_in_place<T>(gather, reduction) ||
-      (dots && reduction != Reduction::kNone) || !source || source.width % kPanelColumns<T> ||
-      source.rows <= 2 * kPanelRows ||
-      segments.entries < kLeastDensity * segments.count * source.rows)
+  if (!reads_in_place<T>(gather, reduction) || (dots && reduction != Reduction::kNone) || !source ||
+      source.width % kPanelColumns<T> || segments.longest > kLongest)
     return false;
-  if (segments.count < kFewestSegments || segments.longest > kLongest) return false;
   // Unsorted entries give the right result, but would all wait for the last panel.
-  return seems_sorted(gather);
+  return chosen("panels", kRegisterBytes == 64 && source.rows > 2 * kPanelRows &&
+                              segments.entries >= kLeastDensity * segments.count * source.rows &&
+                              segments.count >= kFewestSegments && seems_sorted(gather));
+}
+
+// Rows that are read many times are worth copying first if they are so wide that only a slab of
+// their columns fits in L2. Returns the slab's width, or 0 for no copy. Aligning rows is no reason
+// to copy them: the threads lose more by fetching the copy from each other's caches.
+template <class T>
+int64_t slab_width(const Gather& gather, bool panels) {
+  constexpr int64_t kFewestReads = 16;
+  constexpr int64_t kUnit = 128;  // Narrower slabs seldom repay their passes over the entries.
+  const Matrix& source = gather.source;
+  if (!source || gather.winners || gather.heads > 1 ||
+      gather.segments.entries < kFewestReads * source.rows)
+    return 0;
+  // The tiles of wider rows would crowd into a few of L1's sets.
+  if (panels) return source.width > kPanelColumns<T> ? kPanelColumns<T> : 0;
+  const int64_t column_bytes = source.rows * sizeof(T);
+  const int64_t fitting = greater<int64_t>(1, kCachedBytes / column_bytes / kUnit) * kUnit;
+  return source.width >= fitting + kUnit && fitting * column_bytes <= kSlabBytes ? fitting : 0;
 }
 
 }  // namespace paddle_ops

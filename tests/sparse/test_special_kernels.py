@@ -1,4 +1,4 @@
-"""The routes that only some products take: single columns, panels, long blocks, and no autograd."""
+"""The routes that only some products take: single columns, panels, and both gradients at once."""
 
 from functools import partial
 
@@ -24,6 +24,10 @@ from tests.support import CHUNK, DTYPES, EMULATED, assert_rounded_once, exact
 cpu_kernels_only = pytest.mark.skipif(EMULATED, reason="only the CPU has this route")
 # The CPU has one kernel for a column of short rows, and one for long rows.
 short_and_long_rows = pytest.mark.parametrize("steps", [20, 36])
+
+
+def runs_cpu_kernels(device):
+    return device == "cpu" and not EMULATED
 
 
 def staircase(steps, form, device):
@@ -53,12 +57,14 @@ def dense_graph(form, device):
 @short_and_long_rows
 @pytest.mark.parametrize("form", FORMATS)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_single_columns(steps, form, dtype, device):
+def test_single_columns(steps, form, dtype, device, choices):
+    made = choices()
     graph, draw = staircase(steps, form, device), partial(exact, dtype=dtype, device=device)
     for layout in (torch.clone, gapped_rows):
         assert_multiplies(graph, draw(graph.nnz), draw(30, 1), layout=layout)
         assert_matches(*dots(graph), *operands(graph, 1, dtype=dtype), layout=layout)
     assert_multiplies(graph, draw(graph.nnz, 2), draw(30, 2, 1))
+    assert not runs_cpu_kernels(device) or f"short_column={int(steps == 20)}" in made()
 
 
 @short_and_long_rows
@@ -88,19 +94,22 @@ def test_dot_products_stay_in_their_rows_at_every_width(form, dtype, device):
 @cpu_kernels_only
 @pytest.mark.parametrize("form", FORMATS)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_a_single_column_of_many_short_rows(form, dtype, device):
+def test_a_single_column_of_many_short_rows(form, dtype, device, choices):
+    made = choices()
     graph, draw = short_rows(form, device), partial(exact, dtype=dtype, device=device)
     values, x = draw(graph.nnz), draw(9000, 1)
     assert_multiplies(graph, values, x)
     assert_matches(*dots(graph), *operands(graph, 1, dtype=dtype))
     assert_reproducible(product_of(graph), torch.randn_like(values), torch.randn_like(x))
+    assert not runs_cpu_kernels(device) or "short_column=1" in made()
 
 
 @cpu_kernels_only
 @pytest.mark.parametrize("form", FORMATS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("width", [1, 32, 128, 256])
-def test_dense_patterns(width, dtype, form, device):
+def test_dense_patterns(width, dtype, form, device, choices):
+    made = choices("panels=1")
     graph, draw = dense_graph(form, device), partial(exact, dtype=dtype, device=device)
     values, x = draw(graph.nnz), draw(210, width)
     x[[3, 64, 209]] = torch.nan
@@ -109,27 +118,14 @@ def test_dense_patterns(width, dtype, form, device):
     assert_multiplies(flipped, values, draw(300, width), layout=gapped_rows)
     assert_matches(*dots(graph), *operands(graph, width, dtype=dtype))
     assert_reproducible(product_of(graph), torch.randn_like(values), torch.randn_like(x))
-
-
-@cpu_kernels_only
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("columns", [127, 128, 301, 2 * CHUNK + 9])
-@pytest.mark.parametrize("density", [0.2, 0.3, 0.6, 1.0])
-def test_a_single_column_read_through_windows(density, columns, dtype, device):
-    is_stored = torch.rand(70, columns) < density
-    is_stored[5, 10:-10], is_stored[6], is_stored[:, [0, 33]] = False, False, False
-    graph = graph_of(*is_stored.nonzero(as_tuple=True), is_stored.shape, "csr", device)
-    draw = partial(exact, dtype=dtype, device=device)
-    values, x = draw(graph.nnz), draw(columns, 1)
-    x[[0, 33]] = torch.nan
-    assert_multiplies(graph, values, x)
-    assert_reproducible(product_of(graph), torch.randn_like(values), torch.randn_like(x))
+    assert not runs_cpu_kernels(device) or width < 128 or "panels=1" in made()
 
 
 @cpu_kernels_only
 @pytest.mark.parametrize("form", FORMATS)
 @pytest.mark.parametrize("width", [128, 256])
-def test_dense_patterns_with_epilogues(width, form, device):
+def test_dense_patterns_with_epilogues(width, form, device, choices):
+    made = choices("panels=1")
     graph = dense_graph(form, device)
     values, (a, b) = exact(graph.nnz, device=device), operands(graph, width)
     matrix, expected = graph.pattern.with_values(values), reference_of(graph)(values, b)
@@ -141,6 +137,7 @@ def test_dense_patterns_with_epilogues(width, form, device):
 
     out = sampled_matmul(a, b, matrix, trans_b=True, out=values.clone(), accumulate=True).values
     assert_rounded_once(out, reference.sddmm(graph.rows, graph.cols, a, b) + values.cpu())
+    assert not runs_cpu_kernels(device) or "panels=1" in made()
 
 
 @cpu_kernels_only
@@ -158,7 +155,11 @@ def test_dense_patterns_with_wide_operands_that_are_read_many_times(device):
 @pytest.mark.parametrize(
     ("make", "width"), [(short_rows, 1), (dense_graph, 1), (dense_graph, 32), (dense_graph, 128)]
 )
-def test_an_index_out_of_range_is_named_wherever_it_stands(make, width, form, field):
+@pytest.mark.parametrize("panels", [0, 1])
+def test_an_index_out_of_range_is_named_wherever_it_stands(
+    make, width, form, field, panels, choices
+):
+    choices(f"panels={panels}")
     graph = make(form, "cpu")
     values, (a, b), pattern = exact(graph.nnz), operands(graph, width), graph.pattern.pattern
     for position in (0, 7, 8, 70, graph.nnz // 2, graph.nnz - 9, graph.nnz - 1):
@@ -179,10 +180,11 @@ def test_an_index_out_of_range_is_named_wherever_it_stands(make, width, form, fi
 @pytest.mark.parametrize("form", FORMATS)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_both_gradients_from_one_pass_at_every_width(dtype, form, device, choices):
-    choices("fuse=1")
+    made = choices("fuse=1")
     graph, draw = small_graph(form, device), partial(exact, dtype=dtype, device=device)
     for width in (*WIDTHS, 256, 257, 530):
         assert_multiplies(graph, draw(graph.nnz), draw(7, width))
+    assert not runs_cpu_kernels(device) or "fuse=1" in made()
 
 
 @cpu_kernels_only

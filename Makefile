@@ -7,8 +7,12 @@ KERNELS := $(shell find csrc -type f)
 SOURCES := setup.py pyproject.toml $(wildcard build_support/*.py) $(KERNELS)
 INSTALL := $(BIN)/python -m pip install --quiet
 EMULATOR := OMP_NUM_THREADS=1 $(BIN)/python -m tools.cuda_on_cpu --sanitize
+# Without a GPU the CUDA kernels only have to compile, and one architecture shows that.
+ARCHITECTURES = $(or $(TORCH_CUDA_ARCH_LIST),$(shell nvidia-smi -L >/dev/null 2>&1 || echo 7.5+PTX))
 PYTEST_OPTIONS := -q -n $(WORKERS) --dist worksteal
-export PATH := $(abspath $(BIN)):$(PATH)
+# .venv may borrow this Python's packages, and pip then leaves their programs where they are.
+BASE_PYTHON := $(shell command -v $(PYTHON) || echo $(PYTHON))
+export PATH := $(abspath $(BIN)):$(PATH):$(dir $(BASE_PYTHON))
 
 .PHONY: build tools emulator demo test test-cuda-on-cpu lint docs wheel benchmark sanitize \
   emulated-avx512 dist-check gpu-check gpu-check-quick ptx-report clean
@@ -17,14 +21,14 @@ build: $(VENV)/built
 tools: $(VENV)/has-tools
 
 $(VENV)/ready: | tools/make_venv.sh
-	PYTHON=$(PYTHON) sh tools/make_venv.sh $(VENV)
+	PYTHON=$(BASE_PYTHON) sh tools/make_venv.sh $(VENV)
 	$(INSTALL) "setuptools>=77" ninja pybind11
 	touch $@
 
 # A full build serves the demo too, and reuses what the demo's build has compiled.
 $(VENV)/built: $(VENV)/ready $(SOURCES)
 	@echo "Compiling the kernels for every instruction set; the first time takes several minutes."
-	$(INSTALL) --no-build-isolation --editable ".[test]"
+	TORCH_CUDA_ARCH_LIST="$(ARCHITECTURES)" $(INSTALL) --no-build-isolation --editable ".[test]"
 	touch $@ $(VENV)/built-for-demo
 
 $(VENV)/built-for-demo: $(VENV)/ready $(SOURCES)
@@ -59,11 +63,11 @@ test-cuda-on-cpu: build emulator
 	  -- -q -p no:faulthandler tools/cuda_on_cpu/selftest
 
 lint: tools
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/python -m ruff check .
+	$(BIN)/python -m ruff format --check .
+	$(BIN)/python -m mypy
 	@find csrc tools -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' | \
-	  xargs $(BIN)/clang-format --dry-run --Werror
+	  xargs clang-format --dry-run --Werror
 
 docs: build tools
 	$(BIN)/python -m mkdocs build --strict
@@ -74,8 +78,8 @@ wheel: $(VENV)/ready
 	rm -rf build/lib.* build/bdist.* build/wheel
 	PADDLE_OPS_BUILD_FOR=any-machine PADDLE_OPS_CUDA=$${PADDLE_OPS_CUDA:-1} \
 	  $(BIN)/python -m pip wheel --quiet --no-deps --no-build-isolation --wheel-dir build/wheel .
-	$(BIN)/auditwheel repair --exclude 'libtorch*.so' --exclude 'libc10*.so' --wheel-dir dist \
-	  build/wheel/*.whl
+	$(BIN)/python -m auditwheel repair --exclude 'libtorch*.so' --exclude 'libc10*.so' \
+	  --wheel-dir dist build/wheel/*.whl
 
 benchmark: build
 	$(INSTALL) --no-build-isolation --editable ".[benchmarks]"

@@ -78,8 +78,9 @@ def find_cuda() -> Cuda | str:
             raise NoCuda("PADDLE_OPS_CUDA was 0")
         if not wanted and torch.version.hip:
             raise NoCuda("torch was built for ROCm, for which there are no kernels")
-        if not wanted and torch.version.cuda is None and _build_for() == "this-machine":
-            raise NoCuda("the build was for this machine alone, and its torch has no CUDA")
+        if not wanted and _build_for() == "this-machine" and not _cards_present():
+            lack = "has no CUDA" if torch.version.cuda is None else "saw no GPU"
+            raise NoCuda(f"the build was for this machine alone, and its torch {lack}")
         return _working_toolkit()
     except NoCuda as reason:
         if wanted == "1":

@@ -85,6 +85,7 @@ def test_what_cannot_work_is_left_out_unless_it_is_demanded(machine, facts, reas
         ({"PADDLE_OPS_CUDA": "0"}, "PADDLE_OPS_CUDA was 0"),
         ({"cuda": None, "hip": "7.1"}, "ROCm"),
         ({"cuda": None, "PADDLE_OPS_BUILD_FOR": "this-machine"}, "its torch has no CUDA"),
+        ({"PADDLE_OPS_BUILD_FOR": "this-machine"}, "its torch saw no GPU"),
     ],
 )
 def test_what_is_not_wanted_is_left_out(machine, facts, reason):

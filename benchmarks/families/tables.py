@@ -13,7 +13,7 @@ from torch.nn import EmbeddingBag
 
 import paddle_ops
 from benchmarks import stock_rows
-from benchmarks.job import Job, Route, Setup, installed
+from benchmarks.job import Job, Route, Setup, first_line, installed
 
 TABLES, WIDTH, RATE, EPSILON = 26, 64, 0.01, 1e-10
 BATCHES = ((256, 1), (4096, 1), (1024, 20))  # The bags of each table, and the ids in each bag.
@@ -100,8 +100,11 @@ def _fbgemm(tables: list[Tensor], ids: Tensor, grad: Tensor) -> Route:
 def _has_fbgemm(device: str) -> bool:
     if not installed("fbgemm_gpu"):
         return False
-    import fbgemm_gpu
-
+    try:
+        import fbgemm_gpu
+    except (ImportError, OSError) as error:  # Each of its releases fits one release of torch.
+        print(f"Leaving out the peer fbgemm_gpu, which does not load: {first_line(error)}")
+        return False
     if not (works := device == "cpu" or fbgemm_gpu.__variant__ != "cpu"):
         print("Leaving out the peer fbgemm_gpu, which was built for the CPU alone")
     return works

@@ -123,6 +123,24 @@ def averaged_by_running_ddp(param: torch.Tensor) -> bool:
     return ddp is not None and any(other is param for other in ddp._module_parameters)
 
 
+def children_by_name(module: torch.nn.Module) -> dict[str, Any]:
+    """Unlike `named_children`, it lists a child under each of its names."""
+    return dict(module._modules)
+
+
+def pre_hooks(module: torch.nn.Module) -> list[Any]:
+    return list(module._forward_pre_hooks.values())
+
+
+def hand_over_hooks(old: torch.nn.Module, new: torch.nn.Module, leave_out: Any) -> None:
+    """Those around a call, unless of a type to `leave_out`. Shared dicts keep handles working."""
+    for name, hooks in vars(old).items():
+        if name.startswith(("_forward_", "_backward_")) and isinstance(hooks, dict) and hooks:
+            kept = {key: hook for key, hook in hooks.items() if not isinstance(hook, leave_out)}
+            vars(new)[name] = hooks if len(kept) == len(hooks) else type(hooks)(kept)
+    new._is_full_backward_hook = old._is_full_backward_hook
+
+
 def set_static_parameter_sizes(are_static: bool) -> bool:
     """Whether Dynamo fixes the sizes of parameters and buffers. Returns the earlier setting."""
     config = torch._dynamo.config

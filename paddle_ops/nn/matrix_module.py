@@ -119,7 +119,7 @@ class MatrixModule(torch.nn.Module):
         """`torch.nn.utils.prune` renames the parameter."""
         return "values_orig" if "values_orig" in self._parameters else "values"
 
-    def _checked_pattern(self, state: dict[str, Any], prefix: str) -> Segments:
+    def checked_pattern(self, state: dict[str, Any], prefix: str) -> Segments:
         """Raises unless the checkpoint's part for this module can be loaded whole."""
         values_key, expected = self._values_key(), list(self.matrix_shape)
         needed = PATTERN_KEYS if self.values is None else (values_key, *PATTERN_KEYS)
@@ -154,7 +154,7 @@ class MatrixModule(torch.nn.Module):
     ) -> None:
         keys = [prefix + key for key in BUFFER_KEYS]
         if has_pattern := any(key in state_dict for key in keys):
-            pattern, assigned = self._checked_pattern(state_dict, prefix), None
+            pattern, assigned = self.checked_pattern(state_dict, prefix), None
             if local_metadata.get("assign_to_params_buffers", False):
                 assigned = state_dict.get(prefix + self._values_key(), pattern.offsets)
             self.replace_pattern(pattern, assigned)

@@ -16,7 +16,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import AveragedModel
 
 from paddle_ops._core.modes import is_plain
+from paddle_ops._core.torch_private import children_by_name
 from paddle_ops.nn.matrix_module import BUFFER_KEYS, MatrixModule
+from paddle_ops.nn.sparse_linear import SparseLinear, dense_kind
 from paddle_ops.sparse.held import PatternBuffers
 
 
@@ -25,6 +27,10 @@ def watch() -> None:
 
 
 def _on_new_submodule(owner: Module, name: str, child: Module | None) -> None:
+    if isinstance(child, SparseLinear):
+        earlier = children_by_name(owner).get(name)
+        if kind := dense_kind(earlier) or getattr(earlier, "replaces", None) or child.replaces:
+            child.stand_for(kind)
     if isinstance(owner, TransformerEncoderLayer) and isinstance(child, MatrixModule):
         owner.activation_relu_or_gelu = 0  # Turns off the fused path, which needs dense weights.
     elif name == "module" and child is not None:

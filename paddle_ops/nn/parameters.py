@@ -1,5 +1,6 @@
 """Creates and initialises the layers' parameters."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,7 +12,11 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
+from paddle_ops._core.torch_private import pre_hooks
+
 Device = torch.device | str | None
+# The hooks with which torch computes a layer's weight from other parameters.
+REPARAMETRIZING = BasePruningMethod | SpectralNorm | WeightNorm
 
 
 def optional_parameter(
@@ -31,30 +36,47 @@ def _evaluating(layer: torch.nn.Module) -> Iterator[None]:
             module.training = mode
 
 
-def _is_trained(layer: torch.nn.Module, name: str) -> bool:
+def sources_of(layer: torch.nn.Module, name: str) -> list[Parameter]:
     """Pruning, norms and parametrizations name their parameters after the tensor that they make."""
-    return any(
-        parameter.requires_grad
-        for path, parameter in layer.named_parameters()
-        if path.removeprefix("parametrizations.").startswith(name)
-    )
+    made = re.compile(rf"{name}(_[a-z]+)?|parametrizations\.{name}\..*")
+    return [x for path, x in layer.named_parameters() if made.fullmatch(path)]
 
 
-def weight_and_bias(layer: torch.nn.Module) -> tuple[Tensor, Tensor | None]:
-    """What the layer's next call in eval mode would use, detached. The layer does not change.
+def current(layer: torch.nn.Module, name: str) -> Any:
+    """The tensor or None that the layer's next call in eval mode would use, detached.
 
-    Each requires grad if the layer trains it. torch's hooks leave them stale between calls.
+    It requires grad if the layer trains it. torch's hooks leave the attribute stale between calls.
+    The layer does not change.
     """
     with torch.no_grad(), _evaluating(layer):  # Training would advance a spectral norm.
         twin: Any = object.__new__(type(layer))
         twin.__dict__.update(layer.__dict__)
-        for hook in layer._forward_pre_hooks.values():
-            if isinstance(hook, BasePruningMethod | SpectralNorm | WeightNorm):
+        for hook in pre_hooks(layer):
+            if isinstance(hook, REPARAMETRIZING):
                 hook(twin, ())
-        weight, bias = twin.weight, twin.bias
-    if bias is not None:
-        bias = bias.detach().requires_grad_(_is_trained(layer, "bias"))
-    return weight.detach().requires_grad_(_is_trained(layer, "weight")), bias
+        tensor = getattr(twin, name)
+    is_trained = any(x.requires_grad for x in sources_of(layer, name))
+    return None if tensor is None else tensor.detach().requires_grad_(is_trained)
+
+
+def weight_and_bias(layer: torch.nn.Module) -> tuple[Tensor, Tensor | None]:
+    return current(layer, "weight"), current(layer, "bias")
+
+
+def as_parameter(layer: torch.nn.Module, name: str) -> Parameter | None:
+    """The layer's own Parameter, or a new one for a tensor that is computed from others."""
+    if (own := dict(layer.named_parameters(recurse=False)).get(name)) is not None:
+        return own
+    tensor = current(layer, name)
+    return None if tensor is None else Parameter(tensor.detach(), tensor.requires_grad)
+
+
+def pruned_names(layer: torch.nn.Module) -> list[str]:
+    """The tensors on which `torch.nn.utils.prune` keeps a mask."""
+    masks = [name for name, _ in layer.named_buffers(recurse=False) if name.endswith("_mask")]
+    is_pruned = any(isinstance(hook, BasePruningMethod) for hook in pre_hooks(layer))
+    names = [name.removesuffix("_mask") for name in masks]
+    return [name for name in names if is_pruned and hasattr(layer, f"{name}_orig")]
 
 
 def copy_parameter(

@@ -8,8 +8,9 @@ from torch.compiler import is_exporting
 
 from paddle_ops._core.autocast import to_low_precision
 from paddle_ops._core.checks import check_floats, check_like, check_shape
-from paddle_ops.nn.matrix_module import PATTERN_KEYS, MatrixModule
+from paddle_ops.nn.matrix_module import BUFFER_KEYS, PATTERN_KEYS, MatrixModule
 from paddle_ops.nn.parameters import copy_parameter, optional_parameter, weight_and_bias
+from paddle_ops.nn.pretrained import prepare_transformers
 from paddle_ops.nn.sequence import check_width
 from paddle_ops.segments.checked import jagged_parts
 from paddle_ops.sequence.batch import Batch
@@ -19,12 +20,12 @@ from paddle_ops.sparse.matrix import SparseMatrix, require_sparse, values_or_one
 __all__ = ["SparseLinear"]
 
 
-def is_gpt2_linear(layer: torch.nn.Module) -> bool:
-    """Whether this is transformers' `Conv1D`, a linear layer whose weight is `[in, out]`."""
-    return (type(layer).__module__, type(layer).__name__) == (
-        "transformers.pytorch_utils",
-        "Conv1D",
-    )
+def dense_kind(layer: object) -> str | None:
+    """Either "Linear", or "Conv1D" for transformers' linear layer, whose weight is `[in, out]`."""
+    if isinstance(layer, torch.nn.Linear):
+        return "Linear"
+    names = [(kind.__module__, kind.__name__) for kind in type(layer).__mro__]
+    return "Conv1D" if ("transformers.pytorch_utils", "Conv1D") in names else None
 
 
 class SparseLinear(MatrixModule):
@@ -40,7 +41,7 @@ class SparseLinear(MatrixModule):
     [5.0]
     """
 
-    replaces_gpt2_linear = False  # Then its dense weight is stored as `[in, out]`.
+    replaces: str | None = None  # The `dense_kind` of the layer that it stands for.
 
     def __init__(self, weight: SparseMatrix | Tensor, bias: bool = True) -> None:
         super().__init__()
@@ -62,16 +63,36 @@ class SparseLinear(MatrixModule):
         >>> SparseLinear.from_linear(linear).weight.nnz
         4
         """
-        is_turned = is_gpt2_linear(linear)
-        if not (is_turned or isinstance(linear, torch.nn.Linear)):
+        if (kind := dense_kind(linear)) is None:
             raise TypeError(f"linear must be a torch.nn.Linear, got {type(linear).__name__}")
         weight, bias = weight_and_bias(linear)
-        matrix = SparseMatrix.from_dense(weight.detach().T if is_turned else weight.detach())
+        matrix = SparseMatrix.from_dense(weight.detach().T if kind == "Conv1D" else weight.detach())
         layer = cls(matrix, bias is not None).train(linear.training)
-        layer.replaces_gpt2_linear = is_turned
+        layer.stand_for(kind)
         layer.values.requires_grad_(weight.requires_grad)
         copy_parameter(layer.bias, bias)
         return layer
+
+    def stand_for(self, kind: str | None) -> None:
+        """From now on, dense weights are saved and loaded as a layer of this kind has them."""
+        self.replaces = kind
+        prepare_transformers()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self.replaces:
+            prepare_transformers()
+
+    def has_matrix_of(self, other: "SparseLinear") -> bool:
+        """Whether the two could be tied with no change to either's results or training."""
+        a, b = ((x.replaces, x.values.requires_grad, x.values.dtype) for x in (self, other))
+        pairs = [(getattr(self, key), getattr(other, key)) for key in ("values", *PATTERN_KEYS)]
+        return self is other or (a == b and all(torch.equal(*pair) for pair in pairs))
+
+    def tie_to(self, other: "SparseLinear") -> "SparseLinear":
+        for key in ("values", *BUFFER_KEYS):
+            setattr(self, key, getattr(other, key))
+        return self
 
     @property
     def matrix_shape(self) -> tuple[int, int]:
@@ -109,13 +130,24 @@ class SparseLinear(MatrixModule):
             f"nnz={self.values.shape[0]}, bias={self.bias is not None}"
         )
 
+    def _matrix_of(self, name: str, dense: Tensor) -> SparseMatrix:
+        """A pattern that has not changed keeps its order, which an optimizer's state follows."""
+        is_turned = self.replaces == "Conv1D"
+        check_floats(name, dense, (2,))
+        check_shape(name, dense, self.matrix_shape[::-1] if is_turned else self.matrix_shape)
+        found = SparseMatrix.from_dense(dense.T if is_turned else dense)
+        held = self.pattern_buffers()
+        if found.nnz != held.indices.shape[0] or held.indices.is_meta or not held.is_whole():
+            return found
+        own = SparseMatrix(held.unchecked(), None).to(dense.device)
+        cells = [r * self.in_features + c for r, c in (own.coordinates(), found.coordinates())]
+        ranked, order = cells[0].sort()
+        is_same = torch.equal(ranked, cells[1])
+        return own.with_values(values_or_ones(found)[order.argsort()]) if is_same else found
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         if (name := prefix + "weight") in state_dict and prefix + "indices" not in state_dict:
             state_dict = dict(state_dict)
-            dense = state_dict.pop(name).detach()
-            check_shape(name, dense, self.matrix_shape[:: -1 if self.replaces_gpt2_linear else 1])
-            source = SparseLinear(
-                SparseMatrix.from_dense(dense.T if self.replaces_gpt2_linear else dense), bias=False
-            )
+            source = SparseLinear(self._matrix_of(name, state_dict.pop(name).detach()), bias=False)
             state_dict |= {prefix + key: getattr(source, key) for key in ("values", *PATTERN_KEYS)}
         super()._load_from_state_dict(state_dict, prefix, *rest)

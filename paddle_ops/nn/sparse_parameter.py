@@ -16,8 +16,8 @@ class SparseParameter(MatrixModule):
 
     >>> import torch
     >>> adjacency = SparseParameter(SparseMatrix.from_dense(torch.eye(2))).double()
-    >>> adjacency() @ torch.tensor([3.0, 4.0], dtype=torch.float64)
-    tensor([3., 4.], dtype=torch.float64, grad_fn=<SqueezeBackward1>)
+    >>> (adjacency() @ torch.tensor([3.0, 4.0], dtype=torch.float64)).tolist()
+    [3.0, 4.0]
     """
 
     def __init__(self, matrix: SparseMatrix | Tensor, requires_grad: bool = True) -> None:

@@ -22,7 +22,7 @@ from tests.support import CHUNK, DTYPES, EMULATED, assert_near, exact, raises_in
 
 # Row 3 is longer than a chunk, rows 5 and 6 coast after the first step, and row 7 is never named.
 BATCHES = [[5, 0, 6, 0, *[3] * (CHUNK + 30), 8], [], [4, 3, 4, 1]]
-WIDTHS = [80, 19]  # The CPU sums rows of whole registers in the update itself.
+WIDTHS = [80, 19]  # Whole registers, and a remainder.
 
 
 def is_named(rows, param):

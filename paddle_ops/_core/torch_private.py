@@ -117,6 +117,11 @@ def is_accumulating() -> bool:
         return False
 
 
+def reconnect_hooks(leaf: torch.Tensor) -> None:
+    """`swap_tensors`, which `Module.to` can use, leaves a tensor's hooks on its old contents."""
+    leaf._backward_hooks = leaf._backward_hooks
+
+
 def averaged_by_running_ddp(param: torch.Tensor) -> bool:
     """Whether this is the forward pass of a DistributedDataParallel that looks after `param`."""
     ddp = torch.nn.parallel.DistributedDataParallel._active_ddp_module

@@ -16,6 +16,7 @@ from paddle_ops._core.torch_private import (
     averaged_by_running_ddp,
     backward_pass_id,
     is_accumulating,
+    reconnect_hooks,
 )
 from paddle_ops.nn.collection import EmbeddingBagCollection
 from paddle_ops.optim.optimizer import Group, RowSparseOptimizer
@@ -65,6 +66,7 @@ class _Table:
             )
 
     def receive(self, terms: Terms) -> None:
+        reconnect_hooks(self.param)
         self.passes.append(backward_pass_id())
         self.received = terms
         self.stream = torch.cuda.current_stream(self.param.device) if self.param.is_cuda else None
@@ -131,7 +133,10 @@ class _Table:
         So the terms wait for that step. The scaler gets a stand-in of one row, which is NaN if they
         are not finite and otherwise 1. Once it is unscaled, it is the factor for the terms.
         """
-        param, parts = self.param, [x for x in (terms.values, terms.weights) if x is not None]
+        # Copies, since these may share memory with another gradient, which is unscaled in place.
+        weights = None if terms.weights is None else terms.weights.detach().clone()
+        terms = terms._replace(values=terms.values.clone(), weights=weights)
+        param, parts = self.param, [x for x in (terms.values, weights) if x is not None]
         mark = 1 + sum(x.sum(dtype=torch.promote_types(x.dtype, torch.float32)) * 0 for x in parts)
         row = torch.ones_like(param[:1]).mul_(mark)
         indices = torch.zeros(1, len(row), dtype=torch.int64, device=param.device)

@@ -36,8 +36,10 @@ def new_step_count() -> Tensor:
 
 def count_step(state: State) -> float:
     """Keeps the count on the host, where reading it never waits for the GPU."""
-    state["step"] = state["step"].cpu().add_(1)
-    return float(state["step"])
+    step = state["step"].cpu()
+    count = step.item() + 1.0
+    state["step"] = step.fill_(count)
+    return count
 
 
 def _rounds_stochastically(group: Group, param: Tensor) -> bool:

@@ -7,6 +7,7 @@ import torch
 from torch.nn import functional
 
 from paddle_ops import SelectedRows, embedding_bag, nn
+from tests.counting import entries_of
 from tests.sequence.compare import (
     LAYOUTS,
     assert_golden,
@@ -211,3 +212,12 @@ def test_it_has_torchs_signature_and_can_skip_initialisation():
     )
     assert ours == stock
     assert torch.nn.utils.skip_init(nn.EmbeddingBag, 10, 4).weight.device.type == "cpu"
+
+
+@pytest.mark.wiring
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("padding_idx", [None, 3])
+def test_a_lookup_is_one_entry(mode, padding_idx):
+    bag = nn.EmbeddingBag(6, 4, mode=mode, padding_idx=padding_idx)
+    for given in [(IDS, OFFSETS[:-1]), (IDS.view(2, 4),)]:
+        assert entries_of(partial(bag, *given)).total() == 1

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from paddle_ops import nn, optim
 from paddle_ops.distributed import TableSync
+from tests.counting import entries_of
 from tests.nn.batches import ALIKE, MIXED, MODES, batch_for, by_torch, collection, wide
 from tests.optim.cases import SETTINGS, assert_identical, buffers, ours, stock
 from tests.sequence.compare import largest_allocation
@@ -274,6 +275,48 @@ def test_under_a_scaler_gradients_cannot_accumulate_but_need_no_zeroing():
         scaler.step(optimizer)
         scaler.update()
     assert torch.equal(layer.table(0)[6], before[6] - 4)
+
+
+@wiring
+def test_under_a_scaler_a_gradient_that_a_parameter_shares_is_unscaled_once():
+    layer, bias = collection(ALIKE), torch.zeros(2 * 96, requires_grad=True)
+    optimizer, scaler = optim.SGD([layer.weight_32, bias], lr=1), torch.amp.GradScaler("cpu")
+    optim.update_in_backward(layer, optimizer, scaler=scaler)
+    before, factors = layer.table(0).clone(), torch.ones(2, 96)
+    scaler.scale(((layer(IDS) + bias.view(2, 96)) * factors).sum()).backward()
+    scaler.step(optimizer)
+    assert torch.equal(layer.table(0)[6], before[6] - 2)
+
+
+@wiring
+@pytest.mark.parametrize("swaps", [False, True])
+def test_a_table_that_is_cast_later_is_still_updated(swaps, request):
+    request.addfinalizer(lambda: torch.__future__.set_swap_module_params_on_conversion(False))
+    torch.__future__.set_swap_module_params_on_conversion(swaps)
+    layer = collection(ALIKE)
+    optim.update_in_backward(layer, optimizer := optim.SGD(layer.parameters(), lr=1))
+    before = layer.double().table(0).clone()
+    layer(IDS).sum().backward()
+    optimizer.step()
+    assert torch.equal(layer.table(0)[6], before[6] - 2)
+
+
+@wiring
+@pytest.mark.parametrize("setting", ["momentum", "adagrad", "adamw", "rmsprop"])
+def test_a_step_takes_one_entry_for_any_number_of_tables(setting):
+    layer = collection({"num_embeddings": [9] * 26, "embedding_dim": 8})
+    optimizer, batch = ours(setting, layer.parameters(), lazy=False), batch_for(layer)
+    update = f"{SETTINGS[setting][0].lower().removesuffix('w')}_step"
+
+    def step():
+        layer(*batch).sum().backward()
+        optimizer.step()
+
+    step()
+    assert entries_of(optimizer.step) == {update: 1, "checked_indices": 1}
+    optimizer.zero_grad()
+    optim.update_in_backward(layer, optimizer)
+    assert entries_of(step) == {"feature_pattern": 1, "spmm": 1, update: 1}
 
 
 @wiring

@@ -17,8 +17,9 @@ from torch.nn import Module
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel.distributed import DistributedDataParallel, _find_tensors
 
+from paddle_ops._core.torch_private import without_dynamo
 from paddle_ops.distributed.replicas import Replicas, replicas_among
-from paddle_ops.rows.shards import shard_of, splitting_groups
+from paddle_ops.rows.shards import shard_of
 
 
 @functools.cache
@@ -47,22 +48,13 @@ def _on_new_submodule(ddp: Module, name: str, model: Module | None) -> None:
     ddp.parameters_to_ignore.update(names, (f".{name}" for name in names))
     if tables:
         _Link(ddp, model, tables)
+    for part in parts:
+        shard_of(part).check_covers(dist.get_process_group_ranks(ddp.process_group))
     if parts:
-        _check_same_ranks(ddp, parts)
         ddp.register_forward_pre_hook(_refuse_join)
 
 
-def _check_same_ranks(ddp: DistributedDataParallel, parts: set[Tensor]) -> None:
-    wrapped = sorted(dist.get_process_group_ranks(ddp.process_group))
-    for part in parts:
-        if (sharded := sorted(dist.get_process_group_ranks(*splitting_groups(part)))) != wrapped:
-            raise ValueError(
-                f"a table is sharded over the ranks {sharded}, but DistributedDataParallel "
-                f"averages over {wrapped}, so nothing would keep the table's copies in step"
-            )
-
-
-@torch._disable_dynamo
+@without_dynamo
 def _refuse_join(ddp: DistributedDataParallel, _: Any) -> None:
     if _waits_for_others(ddp):
         raise RuntimeError(
@@ -116,7 +108,7 @@ class _Link:
         for replicas, _ in self._owners:
             replicas.is_joining = is_joining
 
-    @torch._disable_dynamo
+    @without_dynamo
     def after_forward(self, _: Module, args: Any, output: Any) -> None:
         if not torch.is_grad_enabled():
             return

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from paddle_ops._core.checks import accumulator_dtype
+from paddle_ops._core.torch_private import version_of
 from paddle_ops.distributed.exchange import Exchange
 from paddle_ops.distributed.reduce import sum_over_ranks
 from paddle_ops.rows.gradients import as_selected_rows
@@ -137,14 +138,14 @@ def replicas_among(params: Container[Tensor | None]) -> list[tuple[Replicas, lis
 
 def mark_averaged(grad: Tensor | None) -> None:
     if grad is not None:
-        vars(grad)["_averaged_at_version"] = grad._version
+        vars(grad)["_averaged_at_version"] = version_of(grad)
 
 
 def _fingerprint(grad: Tensor | None) -> int:
     """Equal on all ranks for an averaged gradient. The sum shows writes that count no version."""
     if grad is None:
         return _NO_GRADIENT
-    if vars(grad).get("_averaged_at_version") != grad._version:
+    if vars(grad).get("_averaged_at_version") != version_of(grad):
         return _NOT_AVERAGED
     values = grad._values() if grad.is_sparse else grad
     return int(values.sum(dtype=accumulator_dtype(grad.dtype)).double().view(torch.int64))

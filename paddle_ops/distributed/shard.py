@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from paddle_ops._core.torch_private import no_torch_function
 from paddle_ops.distributed.exchange import Exchange
 from paddle_ops.distributed.layout import Layout, Router
 
@@ -20,10 +22,10 @@ aten = torch.ops.aten
 _ROW_BY_ROW = (aten.detach, aten.clone, aten._to_copy, aten.empty_like, aten.zeros_like)
 
 
-def _refuse_to_pickle(*_: Any) -> NoReturn:
+def _refuse_to_export(*_: Any) -> NoReturn:
     raise TypeError(
-        "this rank holds only some rows of a sharded table, so torch.save would lose the others: "
-        "save with torch.distributed.checkpoint on every rank"
+        "this rank holds only some rows of a sharded table, so saving or sharing it would lose "
+        "the others: save with torch.distributed.checkpoint on every rank"
     )
 
 
@@ -34,7 +36,7 @@ class Shard:
         self.layout, self.group = layout, group
         self._routers: dict[torch.device, Router] = {}
 
-    __reduce_ex__ = _refuse_to_pickle
+    __reduce_ex__ = _refuse_to_export
 
     def __deepcopy__(self, _: object) -> Shard:
         return self
@@ -50,6 +52,16 @@ class Shard:
             raise RuntimeError(
                 f"the table was sharded for rank {self.layout.rank} of {self.layout.ranks}, but "
                 f"this is now rank {exchange.rank} of {exchange.size}"
+            )
+
+    def check_covers(self, ranks: Iterable[int]) -> None:
+        """`ranks` are those that train the model's dense layers together."""
+        own = dist.get_process_group_ranks(self.group or dist.group.WORLD)
+        if others := set(ranks).difference(own):
+            raise ValueError(
+                f"a table is sharded over the ranks {own}, but {sorted(others)} share the model's "
+                "dense layers too, and nothing would keep their copy of the table in step: "
+                "shard it over all of them"
             )
 
     def as_whole(self, part: Tensor) -> ShardedRows:
@@ -78,8 +90,9 @@ class ShardedRows(Tensor):
 
     part: Tensor
     shard: Shard
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-    __reduce_ex__ = _refuse_to_pickle
+    __torch_function__ = no_torch_function  # type: ignore[assignment]
+    # It has no memory of its own, and moving that to shared memory would crash.
+    __reduce_ex__ = untyped_storage = _refuse_to_export
 
     def __new__(cls, part: Tensor, shard: Shard) -> ShardedRows:
         shape = shard.layout.height, *part.shape[1:]

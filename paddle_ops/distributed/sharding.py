@@ -168,18 +168,22 @@ def _sharded_class(kind: type) -> type:
 
 @functools.cache
 def _watch_steps() -> None:
-    register_optimizer_step_pre_hook(_refuse_other_optimizers)
+    register_optimizer_step_pre_hook(_check_optimizer)
 
 
 @without_dynamo
-def _refuse_other_optimizers(optimizer: Optimizer, *_: Any) -> None:
-    """A checkpoint would keep one rank's part of their state, and load it into every rank."""
-    params = (param for group in optimizer.param_groups for param in group["params"])
-    if not isinstance(optimizer, RowSparseOptimizer) and any(
-        param.requires_grad and shard_of(param) for param in params
-    ):
+def _check_optimizer(optimizer: Optimizer, *_: Any) -> None:
+    params = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+    if not (shards := [shard for param in params if (shard := shard_of(param))]):
+        return
+    # A checkpoint would keep one rank's part of another optimizer's state, and load it everywhere.
+    if not isinstance(optimizer, RowSparseOptimizer):
         kind = type(optimizer)
         raise TypeError(
             f"a sharded table needs an optimizer of paddle_ops.optim, got "
             f"{kind.__module__}.{kind.__name__}"
         )
+    for shard in shards:
+        if shard.layout.ranks < dist.get_world_size():  # fully_shard has no hook to check this in.
+            for mesh in {param.device_mesh for param in params if is_dtensor(param)}:
+                shard.check_covers(mesh.mesh.flatten().tolist())

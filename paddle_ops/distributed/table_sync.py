@@ -14,6 +14,7 @@ from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
+from paddle_ops._core.torch_private import without_dynamo
 from paddle_ops.distributed.ddp import watch_wrappers
 from paddle_ops.distributed.exchange import Exchange
 from paddle_ops.distributed.replicas import Replicas, mark_averaged, replicas_among
@@ -130,7 +131,7 @@ def _averaged_while_clipping(params: list[Tensor]) -> Iterator[None]:
         mark_averaged(table.grad)
 
 
-@torch._disable_dynamo
+@without_dynamo
 def _before_step(
     optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:

@@ -5,7 +5,10 @@ from copy import deepcopy
 import pytest
 import torch
 import torch.distributed as dist
+from torch._dynamo.testing import CompileCounter
+from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 from examples.measure import peak_bytes
 from paddle_ops import nn, optim
@@ -13,6 +16,7 @@ from paddle_ops.distributed import shard_tables
 from paddle_ops.distributed.exchange import Exchange
 from paddle_ops.distributed.layout import Layout, Router
 from tests.distributed.recommenders import Job, Model, assert_same, batch_of, new_tables, whole
+from tests.nn.test_compiled_tables import Dlrm, batch, collection
 from tests.optim.cases import assert_identical
 from tests.support import DTYPES, exact
 
@@ -84,13 +88,13 @@ def test_half_gradients_add_up_in_float32(world, dtype, fused):
     assert world.run(repeat_one_id, dtype, fused)[0] == [[0, 0], [-1, -1], [0, 0]]
 
 
-def accumulate(rank, size):
+def accumulate(rank, size, mesh=None):
     """Two lookups in a pass and two passes in a step. One parameter is frozen."""
     torch.manual_seed(0)
     tables = new_tables()
     tables.weight_3.requires_grad_(False)
-    if size > 1:
-        shard_tables(tables)
+    if size > 1 or mesh is not None:
+        shard_tables(tables, mesh)
     for step in (0, 2):
         outs = [tables(*batch_of(step + i, rank, size)) for i in range(2)]
         (size * (outs[0] * outs[1]).sum()).backward()
@@ -177,6 +181,47 @@ def replace_parameters(rank, how):
 @pytest.mark.parametrize("how", ["meta", "assign", "copy", "compile"])
 def test_a_subclass_stays_sharded_through_copies_and_moves(world, how):
     assert world.run(replace_parameters, how) == [160] * world.size
+
+
+def compile_dlrm(rank):
+    torch.compiler.reset()
+    model, backend = Dlrm(shard_tables(collection())), CompileCounter()
+    compiled, given = torch.compile(model, backend=backend), batch("cpu")
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for _ in range(3):
+            (out := compiled(*given)).sum().backward()
+    torch.testing.assert_close(out, model(*given))
+    return backend.frame_count
+
+
+def test_the_dense_layers_compile_on_both_sides_of_one_break(world):
+    assert world.run(compile_dlrm) == [2] * world.size
+
+
+def recompute(rank, style, is_reentrant):
+    job, one = Job(style, "rowwise", fused=True), torch.ones((), requires_grad=True)
+    forward = job.model.forward
+    job.model.forward = lambda *given: checkpoint(
+        lambda factor: factor * forward(*given), one, use_reentrant=is_reentrant
+    )
+    return job.train(range(4)).results()
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_a_lookup_can_be_recomputed_in_the_backward_pass(world, is_reentrant):
+    assert_same(world.run(recompute, "ddp", is_reentrant)[0], recompute(0, "alone", False))
+
+
+def train_on_all_but_the_first(rank):
+    group = dist.new_group(list(range(1, dist.get_world_size())))
+    if rank == 0:
+        return accumulate(0, 1)
+    return accumulate(rank - 1, group.size(), DeviceMesh.from_group(group, "cpu"))
+
+
+def test_a_mesh_may_leave_ranks_out(world):
+    expected, *results = world.run(train_on_all_but_the_first)
+    assert_same(results, [expected] * len(results))
 
 
 def count_sent_rows(rank):

@@ -1,12 +1,21 @@
 """A checkpoint of sharded tables opens on any number of ranks, and without sharding."""
 
 import io
+from collections import defaultdict
 from copy import deepcopy
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_state_dict,
+    set_model_state_dict,
+    set_optimizer_state_dict,
+    set_state_dict,
+)
 
 from examples.measure import peak_bytes
 from paddle_ops import nn, optim
@@ -88,14 +97,37 @@ def test_whole_and_sharded_state_dicts_load(ranks):
     ranks.run(load_plain_state_dicts)
 
 
+def stage_and_join(rank, folder):
+    """Training goes on while the copy is written. Then rank 0 hands out the joined file."""
+    job, expected = (Job(style, "adamw").train([0]) for style in ("ddp", "alone"))
+    stager = DefaultStager(StagingOptions(False, False, False, False))
+    staged = stager.stage(state_of(job.model, job.optimizer))
+    job.train([1])
+    dcp.save(staged, checkpoint_id=folder / "parts")
+    saved = defaultdict(dict)
+    if rank == 0:
+        dcp_to_torch_save(folder / "parts", folder / "whole.pt")
+        saved = torch.load(folder / "whole.pt")
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    set_model_state_dict(job.model, saved["model_state_dict"], options=options)
+    set_optimizer_state_dict(job.model, job.optimizer, saved["optim_state_dict"], options=options)
+    assert_same(job.results(), expected.results())
+
+
+def test_a_staged_checkpoint_becomes_one_file_that_the_first_rank_loads(ranks, tmp_path):
+    ranks.run(stage_and_join, tmp_path)
+
+
 def pickle_parts(rank):
     job = Job("ddp", "rowwise")
     for x in (job.model, job.model.state_dict(), job.optimizer.state_dict(), job.optimizer):
         with pytest.raises(TypeError, match="would lose the others"):
             torch.save(x, io.BytesIO())
+    with pytest.raises(TypeError, match="would lose the others"):
+        job.model.state_dict()["tables.weight_4"].share_memory_()
 
 
-def test_torch_save_refuses_one_ranks_rows(ranks):
+def test_one_ranks_rows_cannot_be_pickled_or_shared(ranks):
     ranks.run(pickle_parts)
 
 

@@ -43,7 +43,7 @@ def test_a_bad_id_raises_on_all_ranks_and_updates_nothing(world):
     assert_same(world.run(give_bad_batches), [expected] * world.size)
 
 
-def test_a_bad_id_on_a_gpu_raises_without_a_device_assertion(nccl):
+def test_a_bad_id_under_nccl_raises_without_a_device_assertion(nccl):
     expected = Job("alone", "rowwise", fused=True, device="cuda").train(range(2)).results()
     assert_same(give_bad_batches(0, "cuda"), expected)
 
@@ -100,6 +100,16 @@ def shard_wrongly(rank, mistake):
         assert [table.shape for table in tables.parameters()] == before
 
 
+def shard_over_too_few(rank, wrapper):
+    mesh = init_device_mesh("cpu", (dist.get_world_size(), 1), mesh_dim_names=("copy", "shard"))
+    model = Model(shard_tables(new_tables(), mesh["shard"]))
+    if wrapper == "ddp":
+        DistributedDataParallel(model)
+    fully_shard(model, mesh=mesh, ignored_params=set(model.tables.parameters()))
+    model(*batch_of(0)).backward()
+    optim.SGD(model.parameters()).step()
+
+
 def use_wrongly(rank, mistake):
     model = Model(new_tables())
     early = optim.Adagrad(model.parameters())
@@ -125,8 +135,6 @@ def use_wrongly(rank, mistake):
     elif mistake == "join":
         with (parallel := DistributedDataParallel(model)).join():
             parallel(*batch)
-    elif mistake == "other ranks":
-        DistributedDataParallel(model, process_group=dist.new_subgroups(1)[0])
     elif mistake == "sync":
         TableSync(model, tables.parameters())
     elif mistake == "assign":
@@ -144,6 +152,8 @@ def use_wrongly(rank, mistake):
         (shard_wrongly, "fused", "before making the optimizer"),
         (shard_wrongly, "wrapped", "still in use"),
         (shard_wrongly, "mesh", "has 2 dimensions"),
+        (shard_over_too_few, "ddp", "shard it over all of them"),
+        (shard_over_too_few, "fully_shard", "shard it over all of them"),
         (use_wrongly, "no backward", "rank 0 has the backward pass of lookup 0"),
         (use_wrongly, "no_grad", "without gradients"),
         (use_wrongly, "order", "the ranks differ"),
@@ -152,7 +162,6 @@ def use_wrongly(rank, mistake):
         (use_wrongly, "twice", "second update"),
         (use_wrongly, "fully_shard", "ignored_params"),
         (use_wrongly, "join", "empty batches"),
-        (use_wrongly, "other ranks", "nothing would keep the table's copies in step"),
         (use_wrongly, "sync", "no copies to sync"),
         (use_wrongly, "assign", "load_state_dict takes whole tables"),
         (use_wrongly, "table", "to_bags()"),

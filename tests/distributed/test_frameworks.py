@@ -14,7 +14,7 @@ pytestmark = pytest.mark.wiring
 
 # The page says that its recipe for Accelerate also serves sharded tables.
 SHARD_UNDER_ACCELERATE = {
-    "model = new_model()": "model = ShardedRegression().model",
+    "model = new_model().to(accelerator.device)": "model = ShardedRegression().model",
     "distributed.TableSync(model)": "distributed.shard_tables(model[0])",
 }
 SAVE_RESULTS = """
@@ -52,6 +52,7 @@ def test_two_ranks_train_as_a_plain_loop_does(tmp_path):
 
     exec(sources[0], page := {})
     small = page["new_model"]()
-    large = torch.nn.Sequential(nn.EmbeddingBagCollection([1000] * 5, 16), torch.nn.Linear(80, 1))
+    head = torch.nn.Linear(80, 1)  # The page draws its values before the tables'.
+    large = torch.nn.Sequential(nn.EmbeddingBagCollection([1000] * 5, 16), head)
     for results, model in zip(first, (small, large)):
         torch.testing.assert_close(results, [train_plainly(model, page["data"])] * len(results))

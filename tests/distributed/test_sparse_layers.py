@@ -3,10 +3,14 @@
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from paddle_ops import SparseMatrix, nn
-from tests.nn.test_never_stale import INPUTS, assert_acts_like, new_layer
+from paddle_ops import SparseMatrix, nn, resize_for_checkpoint
+from tests.nn.test_never_stale import INPUTS, OUTPUTS, assert_acts_like, new_layer
 from tests.support import exact
 
 pytestmark = pytest.mark.wiring
@@ -76,3 +80,25 @@ def keep_what_is_not_shared(rank):
 
 def test_a_matrix_whose_values_are_not_shared_keeps_its_pattern(world):
     world.run(keep_what_is_not_shared)
+
+
+def shard_save_and_load(rank, folder):
+    def sharded(model):
+        return fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+
+    saved = sharded(torch.nn.Sequential(layer_of(0)))
+    dcp.save({"model": get_model_state_dict(saved)}, checkpoint_id=folder)
+    with pytest.raises(ValueError, match="before fully_shard"):
+        resize_for_checkpoint(
+            sharded(torch.nn.Sequential(layer_of(1, 30))), folder, prefix="model."
+        )
+    for first in (layer_of(1, 30), torch.nn.Linear(INPUTS, OUTPUTS)):
+        model = sharded(resize_for_checkpoint(torch.nn.Sequential(first), folder, prefix="model."))
+        state = {"model": get_model_state_dict(model)}
+        dcp.load(state, checkpoint_id=folder)
+        set_model_state_dict(model, state["model"])
+        assert_acts_like(trained(model), layer_of(0))
+
+
+def test_a_sharded_model_loads_another_number_of_entries(world, tmp_path):
+    world.run(shard_save_and_load, tmp_path)

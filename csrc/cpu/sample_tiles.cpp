@@ -7,11 +7,14 @@
 
 #include <numeric>
 
+#include "cpu/prefetch.h"
+
 namespace paddle_ops {
 namespace {
 
-// A feature's samples in a tile take 256 bytes, or the eight registers that can be spared for sums.
-constexpr int kParts = lesser(8, 256 / kRegisterBytes);
+// The registers that a feature's samples fill. With more, less of a tile stays in L1; with fewer,
+// each addition waits for the one before.
+constexpr int kParts = 4;
 template <class A>
 constexpr int kSamples = kParts * kRegisterLanes<A>;
 constexpr int kBlockFeatures = 16;
@@ -79,6 +82,13 @@ void fill_tile(A* tile, const Matrix& batch, int64_t sample, int64_t feature, in
   turn(tile, kSamples<A>, batch.row<T>(sample) + feature, batch.stride, samples, features);
 }
 
+// A block's rows are too many and too short for the processor to fetch them ahead by itself.
+template <class T>
+void prefetch_block(const Matrix& batch, int64_t sample, int64_t samples, int64_t feature) {
+  for (int64_t i = sample; i < sample + samples; ++i)
+    prefetch<kBlockFeatures * sizeof(T), Prefetch::kToL2>(batch.row<T>(i), feature);
+}
+
 // The segments of one block, against one tile.
 template <class A>
 struct Block {
@@ -110,22 +120,23 @@ template <class A, bool kSums, bool kDots>
   R products[kWaiting];
   int64_t waiting = 0, e = block.offsets[0];
   for (int64_t s = 0; s < block.segments; ++s) {
-    R sums[kParts] = {};
+    R sums[kParts] = {}, own[kParts];
+    if constexpr (kDots) {
+      UNROLL for (int i = 0; i < kParts; ++i) own[i] =
+          simd::read<R>(block.held + s * kSamples<A> + i * N);
+    }
     for (const int64_t end = block.offsets[s + 1]; e < end;) {
       for (const int64_t stop = kDots ? lesser(end, e + kWaiting - waiting) : end; e < stop; ++e) {
         const A* row = in_register(block.tile + int64_t(block.indices[e]) * kSamples<A>);
         const R weight = kSums ? block.weights[e] - R{} : R{};
-        R product[2];
+        R product;
         UNROLL for (int i = 0; i < kParts; ++i) {
           R x = simd::read<R>(row + i * N);
           if constexpr (kSums && kDots) x = in_register(Vec<A, N>{x}).part[0];
           if constexpr (kSums) sums[i] += x * weight;
-          if constexpr (kDots) {
-            const R own = simd::read<R>(block.held + s * kSamples<A> + i * N);
-            product[i % 2] = i < 2 ? x * own : x * own + product[i % 2];
-          }
+          if constexpr (kDots) product = i == 0 ? x * own[i] : x * own[i] + product;
         }
-        if constexpr (kDots) products[waiting++] = product[0] + product[1];
+        if constexpr (kDots) products[waiting++] = product;
       }
       if (kDots && waiting == kWaiting) {
         add_totals(block.dots + e - kWaiting, products, kWaiting);
@@ -200,6 +211,8 @@ void multiply(Call& call, const SampleProducts& job) {
       for (int64_t s = first; s < last; s += kBlockFeatures) {
         const int64_t count = lesser<int64_t>(kBlockFeatures, last - s);
         if (dots) fill_tile<T>(held, job.held, sample, s, count);
+        if (dots) prefetch_block<T>(job.held, sample, samples, s + count);
+        if (job.sums) prefetch_block<T>(job.sums, sample, samples, s);
         sweep_block({segments.offsets + s, count, job.lists.indices.data, weights,
                      bias ? bias + s : nullptr, tile, held, sums, own_dots});
         if (job.sums)

@@ -34,6 +34,16 @@ def test_repeated_edges_self_loops_and_lone_nodes(name, flow, device):
     for graph in (edges, edges, edges.flip(0), edges_of(9, 9, device, loops=()), edges[:, :0]):
         assert_same(stock, ours, *arguments_for(name, x, graph))
     assert_same(stock, ours, *arguments_for(name, floats(12, WIDTH, device=device), edges))
+    assert_same(stock, ours, *arguments_for(name, x[:0], edges[:, :0]))
+
+
+@each_layer
+def test_nan_and_inf_reach_the_same_nodes(name, device):
+    stock, ours = twins(LAYERS[name](), device)
+    x = floats(9, WIDTH, device=device).detach()
+    x[1, 0], x[3, 1] = torch.inf, torch.nan
+    args = arguments_for(name, x, edges_of(9, 9, device))
+    torch.testing.assert_close(ours(*args), stock(*args), equal_nan=True)
 
 
 OPTIONS = {
@@ -158,6 +168,12 @@ def test_sequential_and_hetero_conv(device):
     stock, ours = twins(model, device)
     assert_same(stock, ours, {"a": x, "b": floats(6, WIDTH, device=device)}, graphs)
     assert len(paddle_ops.geometric.coverage(ours)) == 3
+
+
+@pytest.mark.parametrize("name", ["GCN", "GraphSAGE", "GIN", "GAT"])
+def test_ready_made_models(name, device):
+    model = getattr(gnn, name)(WIDTH, 8, num_layers=2)
+    assert_same(*twins(model, device), floats(9, WIDTH, device=device), edges_of(9, 9, device))
 
 
 def test_lazy_layers_and_to_hetero(device):

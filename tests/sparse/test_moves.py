@@ -102,6 +102,12 @@ def test_accelerate_moves_a_batch_and_widens_results(device):
     assert_arrived(operations.convert_to_fp32(halves), given, device, torch.float32)
 
 
+def test_workers_collate_a_batch_of_graphs():
+    m = batch()["weighted"]
+    (joined,) = DataLoader([m, m], batch_size=2, collate_fn=SparseMatrix.block_diag, num_workers=1)
+    assert torch.equal(joined.to_dense(), torch.block_diag(m.to_dense(), m.to_dense()))
+
+
 def test_a_data_loader_pins_every_tensor(monkeypatch):
     given, pinned = batch(), []
     if torch.cuda.is_available():

@@ -45,6 +45,10 @@ struct ShortBackward {
         auto slope = load<N>(at(grad, row) + c);
         if (conv.has_silu) {
           auto sum = load<N>(filter[length] + c);
+          for (int64_t k = 0; conv.state && k < taps.begin; ++k) {
+            const auto input = load<N>(conv.state_under<T>(k, row, sequence) + first_column + c);
+            sum = multiply_add(load<N>(filter[k] + c), input, sum);
+          }
           for (int64_t k = taps.begin; k < taps.end; ++k) {
             const auto input = load<N>(at(conv.x, row + start + k) + c);
             sum = multiply_add(load<N>(filter[k] + c), input, sum);

@@ -126,6 +126,7 @@ template <class T, int kTaps>
 struct ShortBackward : ShortFilter {
   static constexpr int kBlocks = kTaps > 4 ? 2 : 3;
   Matrix grad, grad_x, partials;  // Each strip has a partial sum for every tap, then the bias's.
+  Matrix head_slopes;  // If given, it stands for `grad` and SiLU in the rows that read a state.
 
   template <int N>
   KERNEL_INLINE void operator()(Lanes<N>, int64_t item, int64_t c) const {
@@ -156,7 +157,11 @@ struct ShortBackward : ShortFilter {
         if (step == count) break;
         window.push(rows[i].value());
         V slope = grads[i].value();
-        if (conv.has_silu) slope = slope * silu_slope(window.convolve(inside[i]));
+        if (head_slopes && !(inside[i] & 1)) {
+          slope = load<N>(head_slopes.row<T>(begin + step) + c);
+        } else if (conv.has_silu) {
+          slope = slope * silu_slope(window.convolve(inside[i]));
+        }
         const unsigned own = step >= warm_up ? inside[i] : 0;  // The others are the last strip's.
         UNROLL for (int k = 0; k < kTaps; ++k) {
           if (inside[i] >> k & 1) by_rows[k] = multiply_add(slope, window.taps[k], by_rows[k]);
@@ -196,10 +201,13 @@ void short_filter_backward(Call& call, const Depthwise& conv, const Matrix& grad
   const ShortFilter filter(call, conv, "row_conv_backward_strip", 128);
   const Work work = filter.work();
   const PartialSums<Acc<T>> sums(call, grad_filter, work.items);
+  const Matrix heads =
+      conv.state && conv.has_silu ? before_silu<T>(call, conv, grad, true) : Matrix{};
   if (conv.window.length <= 4) {
-    for_tiles<T>(call, work, ShortBackward<T, 4>{filter, grad, grad_x, sums.partials});
+    for_tiles<T>(call, work, ShortBackward<T, 4>{filter, grad, grad_x, sums.partials, heads});
   } else {
-    for_tiles<T>(call, work, ShortBackward<T, kShortTaps>{filter, grad, grad_x, sums.partials});
+    for_tiles<T>(call, work,
+                 ShortBackward<T, kShortTaps>{filter, grad, grad_x, sums.partials, heads});
   }
   finish_sums<T>(call, sums, grad_filter, false);
 }

@@ -37,6 +37,11 @@ struct Depthwise {
     return bias ? load<N>(bias.row<T>(0) + c) : Vec<Acc<T>, N>{};
   }
 
+  template <class T>
+  KERNEL_INLINE const T* state_under(int64_t tap, int64_t row, const Segment& sequence) const {
+    return state.row<T>(sequence.index * (window.length - 1) + row - sequence.begin + tap);
+  }
+
   // Every kernel adds the bias and then the taps in order, the state's too, so that a sequence fed
   // in pieces gives the bits of a whole one.
   template <class T, int N>
@@ -47,7 +52,7 @@ struct Depthwise {
     };
     const Range taps = window.taps_inside(row, sequence);
     for (int64_t tap = 0; state && tap < taps.begin; ++tap)
-      add(tap, state.row<T>(sequence.index * (window.length - 1) + row - sequence.begin + tap));
+      add(tap, state_under<T>(tap, row, sequence));
     for (int64_t tap = taps.begin; tap < taps.end; ++tap)
       add(tap, x.row<T>(row + window.start + tap));
     return sum;
@@ -85,5 +90,13 @@ struct ConvolveRows : Depthwise {
     call.for_rows<T>({only_heads ? state.rows : x.rows, x.width, window.length, strip}, *this);
   }
 };
+
+// The gradient at the activation's input, in scratch memory of the shape of `grad`.
+template <class T>
+Matrix before_silu(Call& call, const Depthwise& conv, const Matrix& grad, bool only_heads) {
+  const Matrix slopes{call.scratch<T>(grad.rows, grad.width), grad.rows, grad.width, grad.width};
+  ConvolveRows<T>{conv, slopes, grad, only_heads}.run(call);
+  return slopes;
+}
 
 }  // namespace paddle_ops

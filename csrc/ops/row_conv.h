@@ -45,29 +45,27 @@ struct FilterTerms {
   }
 };
 
+// `state` is [B * (K - 1), D].
 inline Depthwise depthwise(Call& call, const Tensor& x, const Tensor& weight,
-                           const OptionalTensor& bias, const Tensor& offsets, int64_t start,
-                           bool has_silu) {
+                           const OptionalTensor& bias, const OptionalTensor& state,
+                           const Tensor& offsets, int64_t start, bool has_silu) {
   const Matrix rows = call.input("x", x);
   const Matrix filter = call.input("weight", weight, {kAny, rows.width});
-  return {call.segments("offsets", offsets, rows.rows),
-          Window::checked(start, filter.rows),
-          rows,
-          {},
-          filter,
-          call.input_row("bias", bias, rows.width),
+  const Segments segments = call.segments("offsets", offsets, rows.rows);
+  const Window window = Window::checked(start, filter.rows);
+  const int64_t kept = window.length - 1;
+  require(!state || start == -kept, "a state needs a causal window");
+  return {segments, window,
+          rows,     call.input("initial_state", state, {segments.count * kept, rows.width}),
+          filter,   call.input_row("bias", bias, rows.width),
           has_silu};
 }
 
-// `state` is [B * (K - 1), D].
 inline Tensor row_conv(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
                        const OptionalTensor& state, const Tensor& offsets, int64_t start,
                        bool has_silu) {
   Call call(x);
-  Depthwise conv = depthwise(call, x, weight, bias, offsets, start, has_silu);
-  const int64_t kept = conv.window.length - 1;
-  require(!state || start == -kept, "a state needs a causal window");
-  conv.state = call.input("initial_state", state, {conv.segments.count * kept, conv.x.width});
+  const Depthwise conv = depthwise(call, x, weight, bias, state, offsets, start, has_silu);
   const Result out = call.result(sizes_of(x));
   call.dispatch([&]<class T>() {
     conv.is_short() ? short_filter<T>(call, conv, out) : ConvolveRows<T>{conv, out}.run(call);
@@ -78,11 +76,7 @@ inline Tensor row_conv(const Tensor& x, const Tensor& weight, const OptionalTens
 template <class T>
 void long_filter_backward(Call& call, const Depthwise& conv, Matrix grad, const Matrix& grad_x,
                           const Matrix& grad_filter) {
-  if (conv.has_silu) {
-    const Matrix inner{call.scratch<T>(grad.rows, grad.width), grad.rows, grad.width, grad.width};
-    ConvolveRows<T>{conv, inner, grad}.run(call);
-    grad = inner;
-  }
+  if (conv.has_silu) grad = before_silu<T>(call, conv, grad, false);
   const Matrix& weight = conv.weight;
   const Matrix flipped{weight.row<T>(weight.rows - 1), weight.rows, weight.width, -weight.stride};
   const Depthwise transposed{conv.segments, conv.window.mirrored(), grad, {}, flipped, {}, false};
@@ -92,13 +86,15 @@ void long_filter_backward(Call& call, const Depthwise& conv, Matrix grad, const 
 }
 
 // The gradient of x, and those of the weight and the bias as [K + 1, D], or no rows if not wanted.
+// The state counts only as an input of the activation.
 inline std::tuple<Tensor, Tensor> row_conv_backward(const Tensor& grad_out, const Tensor& x,
                                                     const Tensor& weight,
                                                     const OptionalTensor& bias,
+                                                    const OptionalTensor& state,
                                                     const Tensor& offsets, int64_t start,
                                                     bool has_silu, bool with_filter) {
   Call call(x);
-  const Depthwise conv = depthwise(call, x, weight, bias, offsets, start, has_silu);
+  const Depthwise conv = depthwise(call, x, weight, bias, state, offsets, start, has_silu);
   const Matrix grad = call.input("grad_out", grad_out, {conv.x.rows, conv.x.width});
   const Result grad_x = call.result(sizes_of(x));
   const Result grad_filter = call.result({with_filter ? conv.window.length + 1 : 0, grad.width});
@@ -127,8 +123,8 @@ PADDLE_OPS_ENTRIES(row_conv) {
                          "int start, bool has_silu) -> Tensor");
   entries.add<&row_conv_backward>(
       "row_conv_backward",
-      "(Tensor grad_out, Tensor x, Tensor weight, Tensor? bias, Tensor offsets, int start, "
-      "bool has_silu, bool with_filter) -> (Tensor, Tensor)");
+      "(Tensor grad_out, Tensor x, Tensor weight, Tensor? bias, Tensor? state, Tensor offsets, "
+      "int start, bool has_silu, bool with_filter) -> (Tensor, Tensor)");
   entries.add<&row_conv_backward_weight>(
       "row_conv_backward_weight",
       "(Tensor x, Tensor grad_out, Tensor offsets, int start, int length) -> Tensor");

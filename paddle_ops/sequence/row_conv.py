@@ -20,6 +20,10 @@ _conv, _backward = entry("row_conv"), entry("row_conv_backward")
 _backward_weight = entry("row_conv_backward_weight")
 
 
+def _as_rows(state: Tensor | None) -> Tensor | None:
+    return None if state is None else state.flatten(0, 1)
+
+
 def _input_gradient(grad: Tensor, weight: Tensor, offsets: Tensor, window: Window) -> Tensor:
     return RowConv(grad, weight.flip(0), None, offsets, *window.mirrored()).apply()
 
@@ -39,27 +43,40 @@ class RowConv(Operator):
     has_silu = False
 
     def run(self) -> Tensor:
-        state = None if self.state is None else self.state.flatten(0, 1)
+        state = _as_rows(self.state)
         return _conv(self.x, self.weight, self.bias, state, self.offsets, self.start, self.has_silu)
 
     def fake(self) -> Tensor:
         return self.x.new_empty(self.x.shape)
 
     def gradients(self, grad: Tensor, saved: Saved) -> Gradients:
-        needs = saved.needs
-        found = self.without_state(grad, needs)
+        return self.with_state(self.without_state(grad, saved.needs), grad, saved.needs)
+
+    def heads_of(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The rows whose windows reach the state, padded with zeros, and their offsets."""
+        kept, count = self.length - 1, self.offsets.shape[0] - 1
+        heads = Pad(rows, self.offsets, kept, keep=Keep.FIRST).apply()
+        return heads.reshape(count * kept, rows.shape[1]), even_offsets(count, kept, rows.device)
+
+    def state_that_is_read(self, state: Tensor) -> Tensor:
+        """An empty sequence's state may hold NaN, which a gradient of zero would not remove."""
+        return state.where(self.offsets.diff()[:, None, None] > 0, 0)
+
+    def head_slopes(self, grad: Tensor) -> tuple[Tensor, Tensor]:
+        """`heads_of` the gradient before the activation."""
+        return self.heads_of(grad)
+
+    def with_state(self, found: Gradients, grad: Tensor, needs: frozenset[str]) -> Gradients:
+        """To the first rows of a sequence, its state adds a convolution that looks ahead."""
         if "state" in needs or (self.state is not None and "weight" in needs):
-            # To the first rows of a sequence, its state adds a convolution that looks ahead.
-            kept, count = self.length - 1, self.offsets.shape[0] - 1
-            heads = Pad(grad, self.offsets, kept, keep=Keep.FIRST).apply()
-            flat = heads.reshape(count * kept, grad.shape[1])
-            cut, window = even_offsets(count, kept, grad.device), Window(0, self.length)
+            (slopes, cut), window = self.head_slopes(grad), Window(0, self.length)
             if "state" in needs:
-                by_state = _input_gradient(flat, self.weight, cut, window)
-                found["state"] = by_state.view(heads.shape)
+                shape = cut.shape[0] - 1, self.length - 1, grad.shape[1]
+                found["state"] = _input_gradient(slopes, self.weight, cut, window).view(shape)
             if "weight" in needs and self.state is not None:
-                more = WeightGradient(self.state.reshape(flat.shape), flat, cut, *window)
-                found["weight"] = found["weight"] + more.apply()
+                state = self.state_that_is_read(self.state).reshape(slopes.shape)
+                more = WeightGradient(state, slopes, cut, *window).apply()
+                found["weight"] = found["weight"] + more
         return found
 
     def without_state(self, grad: Tensor, needs: frozenset[str]) -> Gradients:
@@ -75,10 +92,11 @@ class RowConv(Operator):
         return found
 
     def in_one_pass(self, grad: Tensor, with_filter: bool) -> Gradients:
-        bias = self.bias if self.has_silu else None
-        by_x, by_filter = AllGradients(
-            grad, self.x, self.weight, bias, self.offsets, self.start, self.has_silu, with_filter
-        ).apply()
+        """The weight's gradient lacks the products with the state."""
+        bias, state = (self.bias, self.state) if self.has_silu else (None, None)
+        operands = grad, self.x, self.weight, bias, state
+        call = AllGradients(*operands, self.offsets, self.start, self.has_silu, with_filter)
+        by_x, by_filter = call.apply()
         if not with_filter:
             return {"x": by_x}
         return {"x": by_x, "weight": by_filter[:-1], "bias": by_filter[-1]}
@@ -105,9 +123,16 @@ class RowConvSilu(RowConv):
         gate = wide.sigmoid()
         return (change * (gate * (1 + wide * (1 - gate)))).to(inner.dtype)
 
+    def head_slopes(self, grad: Tensor) -> tuple[Tensor, Tensor]:
+        x, cut = self.heads_of(self.x)
+        state = None if self.state is None else self.state_that_is_read(self.state)
+        inner = RowConv(x, self.weight, self.bias, cut, self.start, self.length, state).apply()
+        return self._through_silu(self.heads_of(grad)[0], inner), cut
+
     def gradients(self, grad: Tensor, saved: Saved) -> Gradients:
-        if self.state is None and is_last_derivative():
-            return self.in_one_pass(grad, saved.needs != {"x"})
+        if is_last_derivative():
+            found = self.in_one_pass(grad, not saved.needs <= {"x", "state"})
+            return self.with_state(found, grad, saved.needs)
         linear = RowConv(**self.__dict__)
         return linear.gradients(self._through_silu(grad, linear.apply()), saved)
 
@@ -124,13 +149,14 @@ class AllGradients(Operator):
     x: Tensor
     weight: Tensor
     bias: Tensor | None
+    state: Tensor | None
     offsets: Tensor
     start: int
     has_silu: bool
     with_filter: bool
 
     def run(self) -> tuple[Tensor, Tensor]:
-        operands = self.grad_out, self.x, self.weight, self.bias
+        operands = self.grad_out, self.x, self.weight, self.bias, _as_rows(self.state)
         return _backward(*operands, self.offsets, self.start, self.has_silu, self.with_filter)
 
     def fake(self) -> tuple[Tensor, Tensor]:

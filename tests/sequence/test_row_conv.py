@@ -7,7 +7,13 @@ import torch.nn.functional as F
 
 from paddle_ops import row_conv
 from tests import reference
-from tests.sequence.compare import LAYOUTS, WIDTHS, assert_golden_case, assert_matches
+from tests.sequence.compare import (
+    LAYOUTS,
+    WIDTHS,
+    assert_golden_case,
+    assert_matches,
+    with_gradients,
+)
 from tests.support import DTYPES, EMULATED, assert_near, exact, golden_cases, offsets_of, thinned
 
 OFFSETS = offsets_of([0, 1, 9, 2, 0, 4])
@@ -82,8 +88,8 @@ def test_silu_far_from_zero(device):
 
 
 @pytest.mark.parametrize("activation", [None, "silu"])
-@pytest.mark.parametrize("length", [1, 2, 4, 6, 11])
-def test_states_and_their_gradients(length, activation, device):
+@pytest.mark.parametrize(("length", "width"), [(1, 8), (2, 8), (4, 264), (6, 8), (11, 8)])
+def test_states_and_their_gradients(length, width, activation, device):
     offsets, finish = offsets_of([0, 1, 150, 2, 0, 4]), F.silu if activation else torch.clone
     options = {"context_start": 1 - length, "activation": activation, "return_final_state": True}
 
@@ -92,11 +98,11 @@ def test_states_and_their_gradients(length, activation, device):
         return torch.cat([y, final.flatten(0, 1)])
 
     def theirs(x, weight, bias, state):
-        state = x.new_zeros(6, length - 1, 8) if state is None else state
+        state = x.new_zeros(6, length - 1, width) if state is None else state
         y, final = reference.row_conv_from(state, x, offsets, weight, bias)
         return torch.cat([finish(y), final.flatten(0, 1)])
 
-    shapes = (157, 8), (length, 8), (8,), (6, length - 1, 8)
+    shapes = (157, width), (length, width), (width,), (6, length - 1, width)
     *inputs, state = (exact(*shape, device=device) for shape in shapes)
     for layout in thinned(LAYOUTS, 3):
         assert_matches(ours, theirs, *inputs, state, compare=assert_near_for_sums, layout=layout)
@@ -124,6 +130,19 @@ def test_pieces_of_any_length_give_the_bits_of_one_pass(length, dtype, device):
     whole, final = feed(sequences, None)
     assert all(torch.equal(torch.cat(ys), y) for ys, y in zip(zip(*results), whole))
     assert torch.equal(state, final)
+
+
+@pytest.mark.parametrize("activation", [None, "silu"])
+def test_the_state_of_an_empty_sequence_reaches_no_gradient(activation, device):
+    def convolve(x, weight, state):
+        options = {"context_start": -2, "activation": activation, "initial_state": state}
+        return row_conv(x, offsets_of([4, 0, 1], device), weight, **options)
+
+    inputs = [exact(*shape, device=device) for shape in ((5, 300), (3, 300), (3, 2, 300))]
+    expected = with_gradients(convolve, inputs, torch.ones_like)
+    inputs[2][1] = torch.nan
+    actual = with_gradients(convolve, inputs, torch.ones_like)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 @pytest.mark.wiring

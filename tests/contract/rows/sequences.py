@@ -92,9 +92,14 @@ def _ids_refused():
     }
 
 
-def _halves(x, offsets):
-    """The second half of each sequence."""
-    return torch.cat([x[:0], *(s[len(s) // 2 :] for s in x.split(offsets.diff().tolist() or 1))])
+def _sliced_tails(x, offsets):
+    """Each sequence without its first row."""
+    start = (offsets.diff() != 0).long()
+    return ops.sequence_slice(x, offsets, start, offsets.diff() - start)[0]
+
+
+def _tails(x, offsets):
+    return torch.cat([x[:0], *(s[1:] for s in x.split(offsets.diff().tolist() or 1))])
 
 
 def _joined(x, other, offsets):
@@ -223,6 +228,12 @@ ROWS = [
             x, offsets, taps, context_start=-2, initial_state=states, return_final_state=True)),
         lambda x, offsets, taps, states: _flat(ref.row_conv_from(states, x, offsets, taps, None)),
         rounds=True, **ROW_CONV),
+    Row("row_conv-silu_from_states",
+        lambda x, offsets, taps, states: ops.row_conv(
+            x, offsets, taps, context_start=-2, initial_state=states, activation="silu"),
+        lambda x, offsets, taps, states:
+            _silu(ref.row_conv_from(states, x, offsets, taps, None)[0]),
+        rounds=True, **ROW_CONV),
     Row("sequence_log_softmax",
         lambda x, offsets: ops.sequence_log_softmax(x, offsets),
         lambda x, offsets: ref.sequence_log_softmax(x, offsets),
@@ -232,9 +243,8 @@ ROWS = [
         lambda x, other_x, offsets: _joined(x, other_x, offsets),
         only_moves=True, refuses={"mixed precision": "has dtype"}),
     Row("sequence_slice",
-        lambda x, offsets:
-            ops.sequence_slice(x, offsets, offsets.diff() // 2, (offsets.diff() + 1) // 2)[0],
-        lambda x, offsets: _halves(x, offsets),
+        _sliced_tails,
+        _tails,
         only_moves=True, **_size_is_read("total")),
     Row("sequence_select",
         lambda x, offsets: ops.sequence_select(x, offsets, _thirds(x, offsets.device))[0],

@@ -124,14 +124,14 @@ struct ShortForward : ShortFilter {
 // complete. So a strip writes the rows `t + start`, and first repeats the steps that lead up to it.
 template <class T, int kTaps>
 struct ShortBackward : ShortFilter {
-  static constexpr int kBlocks = kTaps > 4 ? 2 : 3;
+  static constexpr int kBlocks = kTaps > 4 || sizeof(T) == 8 ? 2 : 3;
   Matrix grad, grad_x, partials;  // Each strip has a partial sum for every tap, then the bias's.
   Matrix head_slopes;  // If given, it stands for `grad` and SiLU in the rows that read a state.
 
   template <int N>
   KERNEL_INLINE void operator()(Lanes<N>, int64_t item, int64_t c) const {
     using V = Vec<Acc<T>, N>;
-    constexpr int kBatch = N == 1 ? 2 : sizeof(T) == 2 || kTaps > 4 ? 8 : 4;
+    constexpr int kBatch = N == 1 ? 2 : 16 / sizeof(T);  // More would spill registers.
     const int length = conv.window.length, warm_up = lesser<int64_t>(length - 1, item * strip);
     const int64_t begin = item * strip - warm_up, start = conv.window.start;
     const int count = lesser<int64_t>(warm_up + strip, grad.rows - begin);

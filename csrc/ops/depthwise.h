@@ -50,10 +50,10 @@ struct Depthwise {
     const auto add = [&](int64_t tap, const T* from) LAMBDA_INLINE {
       sum = multiply_add(load<N>(weight.row<T>(tap) + c), load<N>(from + c), sum);
     };
-    const Range taps = window.taps_inside(row, sequence);
-    for (int64_t tap = 0; state && tap < taps.begin; ++tap)
+    const Range taps = window.taps_inside(row, sequence);  // Ints spare CUDA a spill.
+    for (int tap = 0; state && tap < int(taps.begin); ++tap)
       add(tap, state_under<T>(tap, row, sequence));
-    for (int64_t tap = taps.begin; tap < taps.end; ++tap)
+    for (int tap = taps.begin; tap < int(taps.end); ++tap)
       add(tap, x.row<T>(row + window.start + tap));
     return sum;
   }

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch_geometric import nn as gnn
 
 from paddle_ops.geometric.layer import Accelerated, pair, promoted
@@ -14,6 +13,12 @@ from paddle_ops.sparse.attention import additive_attention, sparse_attention
 from paddle_ops.sparse.matrix import SparseMatrix
 
 _SHARED = "in_channels out_channels heads concat dropout edge_dim bias"
+
+
+def _head_dots(x: Tensor, *vectors: Tensor) -> list[Tensor]:
+    """`(x * vector).sum(2)` for each vector `[1, H, C]`, from one pass over `x [nodes, H, C]`."""
+    dots = promoted(torch.bmm, torch.cat(vectors).transpose(0, 1), x.permute(1, 2, 0))
+    return [by_head.T for by_head in dots.unbind(1)]
 
 
 class _Attention(Accelerated):
@@ -42,17 +47,10 @@ class _Attention(Accelerated):
     ) -> Tensor:
         """The first two operands have a row for each target and for each source."""
         graph, shape = self._graph(edge_index), (operands[0].shape[0], operands[1].shape[0])
-        if loops:
-            pattern = graph.looped_without_slack(shape, self._targets)
-        else:
-            pattern = graph.pattern(shape, self._targets, loops=False, ordered=False)
+        pattern = graph.pattern(shape, self._targets, loops=loops, ordered=False)
         dropout = self.dropout if self.training else 0.0
         attend = partial(attend, pattern=SparseMatrix(pattern, None), dropout_p=dropout)
-        if statically_known_true(pattern.shape[0] == shape[0]):
-            return promoted(attend, *operands)
-        target, *others = operands
-        with_spare_row = torch.cat([target, target.new_zeros(1, *target.shape[1:])])
-        return promoted(attend, with_spare_row, *others)[:-1]
+        return promoted(attend, *operands)
 
     def _joined(self, heads: Tensor) -> Tensor:
         return heads.flatten(1) if self.concat else heads.mean(1)
@@ -80,14 +78,15 @@ class GATConv(_Attention, gnn.GATConv):
         sources, targets = pair(x)
         is_shared = self.lin is not None
         value = self._heads(self.lin if is_shared else self.lin_src, sources)
-        by_source = (value * self.att_src).sum(2)
-        if targets is None:
-            by_target = by_source.new_zeros(self._shape(x, size)[0], self.heads)
-        elif is_shared and isinstance(x, Tensor):
-            by_target = (value * self.att_dst).sum(2)
+        if is_shared and isinstance(x, Tensor):
+            by_source, by_target = _head_dots(value, self.att_src, self.att_dst)
         else:
-            projected = self._heads(self.lin if is_shared else self.lin_dst, targets)
-            by_target = (projected * self.att_dst).sum(2)
+            (by_source,) = _head_dots(value, self.att_src)
+            if targets is None:
+                by_target = by_source.new_zeros(self._shape(x, size)[0], self.heads)
+            else:
+                projected = self._heads(self.lin if is_shared else self.lin_dst, targets)
+                (by_target,) = _head_dots(projected, self.att_dst)
         attend = partial(additive_attention, negative_slope=self.negative_slope)
         heads = self._attended(
             attend, [by_target, by_source, value], edge_index, self.add_self_loops

@@ -163,15 +163,15 @@ def counted(monkeypatch, owner, name):
 def test_patterns_follow_the_contents(graphs, given, device, monkeypatch):
     (x, edges), (stock, ours) = given, twins(stack(), device)
     sorts = counted(monkeypatch, graphs, "compressed")
-    # Self-loops for attention, self-loops for a normalised sum, and none.
+    # With self-loops, which attention and the normalised sums share, and without.
     for graph in (edges, edges.clone(), edges.T.contiguous().T):
         assert_same(stock, ours, x, graph)
-        assert len(sorts) == 3
+        assert len(sorts) == 2
     original = edges.clone()
     edges.data.copy_(edges_of(9, 9, device))  # A write that torch does not count.
     for graph in (edges, original, edges):
         assert_same(stock, ours, x, graph)
-        assert len(sorts) == 6
+        assert len(sorts) == 4
     torch.testing.assert_close(ours(x, edges.int()), stock(x, edges))
 
 

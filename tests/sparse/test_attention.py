@@ -156,6 +156,15 @@ def test_all_derivatives_see_the_same_dropout(kind, device):
     assert_close(torch.func.jvp(problem.seeded, operands, tangents), expected)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_dropout_in_several_groups_of_heads_of_a_sorted_pattern(dtype, device):
+    problem = Problem("dot", device, shape=(7, 4, 3), dtype=dtype)
+    problem.rows = problem.rows.sort().values
+    offsets = problem.matrix.pattern.offsets
+    problem.matrix = SparseMatrix.csr(offsets, problem.cols.to(device), None, problem.matrix.shape)
+    assert_close(problem.results(problem.seeded), problem.expected(kept=problem.kept()))
+
+
 def test_dropout_is_fair_and_independent(device):
     problem = Problem("gat", device, (4000,), (5, 1, 1))
     kept = problem.kept()

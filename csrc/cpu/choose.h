@@ -3,6 +3,7 @@
 
 #include "core/config.h"
 #include "core/gather.h"
+#include "cpu/vector.h"
 
 namespace paddle_ops {
 
@@ -21,10 +22,12 @@ inline bool fuses_gradients(int64_t row_bytes) {
   return chosen("fuse", row_bytes >= kNarrowestBytes);
 }
 
-// Whether a linear layer takes its batch in tiles; see sample_tiles.cpp. A tile must fit in L2.
+// Whether a linear layer takes its batch in tiles; see sample_tiles.cpp. A tile must fit in L2,
+// and a wide layer needs more samples to pay for putting its values in order.
 inline bool tiles_samples(int64_t samples, int64_t features) {
-  constexpr int64_t kFewestSamples = 128, kMostFeatures = 1024;
-  return chosen("tiles", samples >= kFewestSamples && features <= kMostFeatures);
+  constexpr int64_t kNarrow = 1024, kMostFeatures = (128 << 10) / kRegisterBytes;
+  const int64_t fewest_samples = features <= kNarrow ? 128 : 512;
+  return chosen("tiles", samples >= fewest_samples && features <= kMostFeatures);
 }
 
 }  // namespace paddle_ops

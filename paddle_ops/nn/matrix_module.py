@@ -1,6 +1,6 @@
 """What `SparseLinear` and `SparseParameter` share: a matrix as one parameter and some buffers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -119,7 +119,7 @@ class MatrixModule(torch.nn.Module):
         """`torch.nn.utils.prune` renames the parameter."""
         return "values_orig" if "values_orig" in self._parameters else "values"
 
-    def checked_pattern(self, state: dict[str, Any], prefix: str) -> Segments:
+    def checked_pattern(self, state: Mapping[str, Any], prefix: str) -> Segments:
         """Raises unless the checkpoint's part for this module can be loaded whole."""
         values_key, expected = self._values_key(), list(self.matrix_shape)
         needed = PATTERN_KEYS if self.values is None else (values_key, *PATTERN_KEYS)

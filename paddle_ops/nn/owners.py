@@ -107,4 +107,4 @@ def _share_patterns(ddp: DistributedDataParallel, model: Module) -> None:
         mine = None if is_first else shared.get(name)
         # The wrapper itself refuses values of another size.
         if mine and [mine.indptr.shape, mine.indices.shape] == [x.shape for x in tensors[:2]]:
-            mine.replace_pattern(PatternBuffers(*tensors, mine.matrix_shape[1]).unchecked())
+            mine.replace_pattern(PatternBuffers._make([*tensors, mine.matrix_shape[1]]).unchecked())

@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.nn import Linear, Sequential
+from torch.nn.utils import prune
 from torch.testing import assert_close
 
 from paddle_ops import SparseMatrix, load_sparsified, nn, resize_for_checkpoint, sparsify
@@ -21,9 +22,7 @@ def by_torch(saved, fresh, folder):
 def by_dcp(saved, fresh, folder):
     dcp.save({"model": saved.state_dict()}, checkpoint_id=folder)
     model = resize_for_checkpoint(fresh, folder, prefix="model.")
-    state = {"model": model.state_dict()}
-    dcp.load(state, checkpoint_id=folder)
-    model.load_state_dict(state["model"])
+    dcp.load({"model": model.state_dict()}, checkpoint_id=folder)
     return model
 
 
@@ -63,6 +62,15 @@ def test_a_sparse_parameter_takes_another_size_and_order(reload, has_values, tmp
         saved, nn.SparseParameter(eye if has_values else eye.with_values(None)), tmp_path
     )
     assert torch.equal(model().to_dense(), saved().to_dense())
+
+
+@each_route
+def test_a_sparse_layer_that_was_pruned_again_keeps_its_mask(reload, tmp_path):
+    saved, x = sparsify(pruned(Sequential(Linear(6, 8)))), torch.randn(3, 6)
+    prune.l1_unstructured(saved[0], "values", 0.5)
+    model = reload(saved, Sequential(Linear(6, 8)), tmp_path)
+    assert torch.equal(model[0].values_mask, saved[0].values_mask)
+    assert_close(model(x), saved(x))
 
 
 def test_a_model_on_the_meta_device_is_assigned_its_tensors():

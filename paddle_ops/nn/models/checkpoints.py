@@ -25,7 +25,6 @@ def _with_prefixes(model: Module) -> list[tuple[str, Module]]:
 
 
 def _load_matrix(layer: MatrixModule, state: Mapping[str, Any], prefix: str) -> None:
-    """The layer keeps its own prefix, so that errors name the checkpoint's keys."""
     pattern = layer.checked_pattern(state, prefix)
     layer.replace_pattern(pattern)
     if layer.values is not None and prefix + "values" in state:
@@ -58,22 +57,25 @@ def _take_sparse_layers(model: Module, state: Mapping[str, Any], prefix: str) ->
     return swap(model, replacements)
 
 
-def _take_masks(model: Module, keys: Mapping[str, Any], prefix: str) -> None:
+def _is_masked(key: str, state: Mapping[str, Any]) -> bool:
+    """Whether this is one of the two tensors that `torch.nn.utils.prune` makes of a weight."""
+    name, _, part = key.rpartition("_")
+    return part in ("orig", "mask") and f"{name}_orig" in state and f"{name}_mask" in state
+
+
+def _take_masks(model: Module, state: Mapping[str, Any], prefix: str) -> None:
     """Layers that stayed dense may still be wrapped by `torch.nn.utils.prune`."""
     for path, layer in _with_prefixes(model):
         for name in [name for name, _ in layer.named_parameters(recurse=False)]:
-            if all(f"{prefix}{path}{name}_{part}" in keys for part in ("orig", "mask")):
+            if _is_masked(f"{prefix}{path}{name}_orig", state):
                 prune.identity(layer, name)
+
+
+def _apply_masks(model: Module) -> None:
+    """torch does so when a layer is called, which `out_proj` never is."""
     for layer in model.modules():
-        if pruned_names(layer):
-            layer.register_load_state_dict_post_hook(refresh_pruned)
-
-
-# Pickles of a model name this function.
-def refresh_pruned(layer: Module, _: object) -> None:
-    """torch applies a mask when the layer is called, which `out_proj` never is."""
-    for name in pruned_names(layer):
-        setattr(layer, name, getattr(layer, f"{name}_orig") * getattr(layer, f"{name}_mask"))
+        for name in pruned_names(layer):
+            setattr(layer, name, getattr(layer, f"{name}_orig") * getattr(layer, f"{name}_mask"))
 
 
 def load_sparsified(
@@ -95,6 +97,7 @@ def load_sparsified(
     model = _take_sparse_layers(model, state_dict, "")
     _take_masks(model, state_dict, "")
     model.load_state_dict(state_dict, strict=strict, assign=assign)
+    _apply_masks(model)
     return model
 
 
@@ -151,7 +154,8 @@ def resize_for_checkpoint(model: Module, checkpoint: Any, *, prefix: str = "") -
             raise ValueError(f"{path}* is sharded; call resize_for_checkpoint before fully_shard")
 
     # Sizes alone would leave a layer without a valid pattern, so these are read whole.
-    keys = [path + name for path in resized for name in (*_MATRIX_KEYS, "values_orig")]
+    masked = [key for key in stored if key.startswith(prefix) and _is_masked(key, stored)]
+    keys = [*masked, *(path + name for path in resized for name in _MATRIX_KEYS)]
     state: dict[str, Tensor] = {
         key: torch.empty(stored[key].size, dtype=stored[key].properties.dtype, device="cpu")
         for key in keys
@@ -165,5 +169,8 @@ def resize_for_checkpoint(model: Module, checkpoint: Any, *, prefix: str = "") -
     model = _take_sparse_layers(model, state, prefix)
     for path, matrix in matrices.items():
         _load_matrix(matrix, state, path)
-    _take_masks(model, stored, prefix)
+    if masked:
+        _take_masks(model, state, prefix)
+        model.load_state_dict({key.removeprefix(prefix): state[key] for key in masked}, False)
+        _apply_masks(model)
     return model

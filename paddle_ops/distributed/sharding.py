@@ -23,6 +23,7 @@ from paddle_ops.nn.collection import EmbeddingBagCollection
 from paddle_ops.optim.optimizer import RowSparseOptimizer
 from paddle_ops.rows.pages import prefer_huge_pages
 from paddle_ops.rows.receivers import updated_in_backward
+from paddle_ops.rows.selected_rows import SelectedRows
 from paddle_ops.rows.shards import is_dtensor, shard_of
 
 if TYPE_CHECKING:
@@ -169,6 +170,7 @@ def _sharded_class(kind: type) -> type:
 @functools.cache
 def _watch_steps() -> None:
     register_optimizer_step_pre_hook(_check_optimizer)
+    register_optimizer_step_pre_hook(_spare_dense_zeros)
 
 
 @without_dynamo
@@ -187,3 +189,17 @@ def _check_optimizer(optimizer: Optimizer, *_: Any) -> None:
         if shard.layout.ranks < dist.get_world_size():  # fully_shard has no hook to check this in.
             for mesh in {param.device_mesh for param in params if is_dtensor(param)}:
                 shard.check_covers(mesh.mesh.flatten().tolist())
+
+
+@without_dynamo
+def _spare_dense_zeros(optimizer: Optimizer, *_: Any) -> None:
+    """torch's `get_state_dict` creates an optimizer's state by a step with zeros and `lr=0`.
+
+    With a dense gradient, that step would take twice the memory that training does.
+    """
+    for group in () if optimizer.state else optimizer.param_groups:
+        for part in filter(shard_of, group["params"]):
+            grad = part.grad
+            if grad is not None and not grad.is_sparse and group["lr"] == 0 and not grad.any():
+                rows = part.new_empty(0, dtype=torch.int64)
+                part.grad = SelectedRows(rows, grad[:0].clone(), len(part)).to_torch()

@@ -141,3 +141,14 @@ def measure_save_and_load(rank, path):
 def test_saving_and_loading_take_no_second_copy(ranks, tmp_path):
     share = 300_000 * 16 * 4 / ranks.size
     assert max(ranks.run(measure_save_and_load, tmp_path / "checkpoint")) < share / 4
+
+
+def measure_first_state_dict(rank):
+    tables = shard_tables(nn.EmbeddingBagCollection([300_000], 16, device="meta"))
+    optimizer = optim.Adam(tables.parameters())
+    return peak_bytes(lambda: state_of(tables, optimizer), "cpu")
+
+
+def test_resuming_with_adam_takes_only_the_memory_of_its_state(ranks):
+    for peak in ranks.run(measure_first_state_dict):
+        assert peak == pytest.approx(2 * 300_000 * 16 * 4 / ranks.size, rel=0.05)

@@ -98,10 +98,12 @@ class ShardedRows(Tensor):
         shape = shard.layout.height, *part.shape[1:]
         whole = cls._make_wrapper_subclass(cls, shape, dtype=part.dtype, device=part.device)
         whole.part, whole.shard = part, shard
-        return whole  # type: ignore[return-value]
+        return whole
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         """Only what copying, moving and staging a state dict takes."""
         x, kwargs = args[0], kwargs or {}
         if func.overloadpacket in _ROW_BY_ROW:
@@ -116,7 +118,7 @@ class ShardedRows(Tensor):
             "call full_tensor() on every rank"
         )
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"ShardedRows({len(self.part)} rows of {list(self.shape)}, {self.dtype})"
 
     def __deepcopy__(self, memo: Any) -> Tensor:

@@ -88,7 +88,8 @@ def shard_tables(
     for replicas, names in replicas_among(parts):
         replicas.release(names)
     vars(collection).update(shards=shards, number=numbers[0], lookups=0)
-    collection.__class__ = _sharded_class(type(collection))
+    kind: type = type(collection)
+    collection.__class__ = _sharded_class(kind)
     assert isinstance(collection, ShardedCollection)
     collection.mark_parameters()
     watch_wrappers()

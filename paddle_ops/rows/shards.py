@@ -67,7 +67,8 @@ def local_gradient(param: Any) -> Tensor:
 def splitting_groups(param: Any) -> tuple[dist.ProcessGroup, ...]:
     """The process groups whose ranks hold different parts of the parameter."""
     if shard := shard_of(param):
-        return (shard.group or dist.group.WORLD,)
+        group: Any = shard.group or dist.group.WORLD
+        return (group,)
     if not is_dtensor(param):
         return ()
     groups = zip(param.device_mesh.get_all_groups(), param.placements)

@@ -6,13 +6,16 @@
 #include <numeric>
 
 #include "backend/call.h"
+#include "core/config.h"
 #include "cpu/stages.h"
+#include "ops/group_features.h"
 
 namespace paddle_ops {
 namespace {
 
 constexpr int kDigitBits = 8;    // More write positions than this many bits make would thrash L1.
 constexpr int kBucketBits = 11;  // A bucket of about this many bits of keys is sorted within L1.
+constexpr int kWidestDigitBits = 11;  // For keys so few that they stay in L2.
 constexpr int kItemsAhead = 16;
 
 template <class BucketOf>
@@ -91,16 +94,32 @@ struct Runs {
   }
 };
 
-// One stable pass over the digit at `shift`.
+// One stable pass over the digit at `shift` of `key - least`.
 template <class Key>
-void sort_digit(const Item<Key>* from, Item<Key>* to, int64_t count, int shift, int bits) {
+void sort_digit(const Item<Key>* from, Item<Key>* to, int64_t count, Key least, int shift,
+                int bits) {
   const Key mask = (1 << bits) - 1;
-  int32_t next[1 << kDigitBits];
+  int32_t next[1 << kWidestDigitBits];
   std::fill_n(next, mask + 1, 0);
-  const auto digit_of = [=](int64_t i) -> int64_t { return from[i].key >> shift & mask; };
+  const auto digit_of = [=](int64_t i) -> int64_t { return (from[i].key - least) >> shift & mask; };
   count_buckets(0, count, next, digit_of);
   std::exclusive_scan(next, next + mask + 1, next, 0);
   distribute(0, count, next, digit_of, [=](int64_t i) { return from[i]; }, to, std::false_type{});
+}
+
+// Sorts items whose keys lie in [least, least + 2^bits). Returns the number of distinct keys.
+template <class Key>
+int64_t sort_bucket(Item<Key>* from, Item<Key>* to, int64_t size, Key least, int bits,
+                    int digit_bits) {
+  const int passes = ceil_div(bits, digit_bits);
+  for (int pass = 0; pass < passes; ++pass, std::swap(from, to)) {
+    const int shift = bits * pass / passes;
+    sort_digit(from, to, size, least, shift, bits * (pass + 1) / passes - shift);
+  }
+  if (passes % 2) std::copy_n(from, size, to);
+  int64_t found = size > 0;
+  for (int64_t i = 1; i < size; ++i) found += from[i].key != from[i - 1].key;
+  return found;
 }
 
 // Only the pass over the top bits moves items between cores. Its buckets are then sorted on their
@@ -110,7 +129,7 @@ int64_t sort_and_group(Call& call, const Index* keys, Indices labels, int64_t co
                        const Runs& runs) {
   const int top =
       std::clamp<int>(std::bit_width(uint64_t(count >> kBucketBits)), 0, lesser(bits, kDigitBits));
-  const int low = bits - top, passes = ceil_div(low, kDigitBits);
+  const int low = bits - top;
   const int64_t buckets = 1 << top;
   Item<Key>* items = call.scratch<Item<Key>>(count);
   std::vector<int64_t> starts(buckets + 1, count), runs_before(buckets + 1, 0);
@@ -136,16 +155,8 @@ int64_t sort_and_group(Call& call, const Index* keys, Indices labels, int64_t co
     });
   };
   for_buckets([&](int64_t bucket, int64_t begin, int64_t end, int64_t worker) {
-    Item<Key>*from = items + begin, *to = spares + worker * largest;
-    const int64_t size = end - begin;
-    for (int pass = 0; pass < passes; ++pass, std::swap(from, to)) {
-      const int shift = low * pass / passes;
-      sort_digit(from, to, size, shift, low * (pass + 1) / passes - shift);
-    }
-    if (passes % 2) std::copy_n(from, size, to);
-    int64_t found = size > 0;
-    for (int64_t i = 1; i < size; ++i) found += from[i].key != from[i - 1].key;
-    runs_before[bucket + 1] = found;
+    runs_before[bucket + 1] = sort_bucket(items + begin, spares + worker * largest, end - begin,
+                                          Key(bucket << low), low, kDigitBits);
   });
   std::partial_sum(runs_before.begin(), runs_before.end(), runs_before.begin());
   for_buckets([&](int64_t bucket, int64_t begin, int64_t end, int64_t) {
@@ -191,6 +202,67 @@ template void group_keys(Call&, IndexList<int32_t>, const int32_t*, int64_t, int
                          int32_t*, int64_t*);
 template void group_keys(Call&, IndexList<int64_t>, const int32_t*, int64_t, int64_t*, int64_t*,
                          int32_t*, int64_t*);
+
+// The features are the buckets. That spares the labels and the pass over the top bits, which would
+// put all the small tables into one bucket, for one thread.
+bool group_features(Call& call, const Segments& bags, const int32_t* rows, int64_t features,
+                    bool by_position, int64_t* distinct, int64_t* offsets, int32_t* order,
+                    int64_t* distinct_count) {
+  constexpr int64_t kLargestFeature = 1 << 17;  // In entries. Larger ones leave the caches.
+  constexpr int64_t kBagsAhead = 8;
+  if (features < 2 || bags.count < features || bags.count % features) return false;
+  const int64_t* bounds = bags.offsets;
+  const int64_t count = bounds[bags.count];
+  std::vector<int64_t> starts(features + 1, 0), runs_before(features + 1, 0);
+  for (int64_t first = 0; first < bags.count; first += features) {
+    for (int64_t f = 0; f < features; ++f)
+      starts[f + 1] += bounds[first + f + 1] - bounds[first + f];
+  }
+  const int64_t largest = *std::max_element(starts.begin(), starts.end());
+  const bool is_balanced = largest * Schedule(count, 32.0 * count).workers <= 2 * count;
+  if (!chosen("by_feature", largest <= kLargestFeature && is_balanced)) return false;
+  std::partial_sum(starts.begin(), starts.end(), starts.begin());
+
+  const Schedule schedule(features, 32.0 * count);
+  const auto for_features = [&](auto f) {
+    schedule.run([&](int64_t task, int64_t worker) {
+      for (int64_t i = schedule.start(task, features); i < schedule.start(task + 1, features); ++i)
+        f(i, worker);
+    });
+  };
+  auto* items = call.scratch<Item<uint32_t>>(count);
+  auto* spares = call.scratch<Item<uint32_t>>(schedule.workers, largest);
+  for_features([&](int64_t f, int64_t worker) {
+    Item<uint32_t>*const own = items + starts[f], *to = own;
+    uint32_t least = -1, most = 0;
+    for (int64_t bag = f, stop = bags.count, step = features; bag < stop; bag += step) {
+      const int64_t later = lesser(bag + kBagsAhead * step, stop - 1);
+      prefetch<1>(bounds, later + kBagsAhead * step);
+      prefetch<1>(rows, bounds[later]), prefetch<1>(rows, bounds[later + 1] - 1);
+      for (int64_t e = bounds[bag], end = bounds[bag + 1]; e < end; ++e) {
+        const uint32_t row = in_register(rows[e]);  // Vectorized, short bags would take longer.
+        *to++ = {row, int32_t(by_position ? e : bag)};
+        least = lesser(least, row), most = greater(most, row);
+      }
+    }
+    const uint64_t size = to - own;
+    if (size == 0) return;
+    const int digit_bits = lesser<int>(std::bit_width(size), kWidestDigitBits);
+    runs_before[f + 1] = sort_bucket(own, spares + worker * largest, size, least,
+                                     std::bit_width(most - least), digit_bits);
+  });
+  for (const int64_t at : starts) {
+    if (0 < at && at < count && items[at - 1].key >= items[at].key) return false;
+  }
+  std::partial_sum(runs_before.begin(), runs_before.end(), runs_before.begin());
+  offsets[0] = 0;
+  for_features([&](int64_t f, int64_t) {
+    Runs{distinct, offsets, order}.write([=](int64_t i) { return items[i]; }, starts[f],
+                                         starts[f + 1], runs_before[f]);
+  });
+  *distinct_count = runs_before.back();
+  return true;
+}
 
 void compress_keys(Call& call, Indices major, const int32_t* minor, int64_t count, int64_t* offsets,
                    int32_t* indices, int32_t* order) {

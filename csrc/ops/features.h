@@ -124,6 +124,39 @@ struct ListFeatures {
     });
   }
 
+  // The CPU takes the whole bags of the samples [begin, end). It stays with a feature for several
+  // samples, since the bags of one sample lie far apart.
+  template <class AnyTeam>
+  KERNEL_INLINE void operator()(const AnyTeam&, int64_t begin, int64_t end) const {
+    constexpr int64_t kSamplesAtOnce = 64;
+    uint64_t signs = 0;  // The top bit stays clear while all ids are in range.
+    for (; begin < end; begin += kSamplesAtOnce) {
+      const int64_t samples = lesser(end - begin, kSamplesAtOnce);
+      for (int64_t i = 0; i < features.count; ++i) {
+        const Feature feature = features.data[i];
+        const int64_t* from = given + features.given_bag(begin, i);
+        const int64_t* to = listed.offsets + begin * features.count + i;
+        for (int64_t s = 0; s < samples; ++s) {
+          const int64_t first = from[s], length = from[s + 1] - first, at = to[s * features.count];
+          const Index* __restrict source = ids + first;
+          int32_t* __restrict target = rows + at;
+          const auto copy = [&](int64_t j) {
+            const uint64_t id = source[j];
+            signs |= id | (uint64_t(feature.height) - 1 - id);
+            target[j] = feature.first_row + id;
+          };
+          if (length == 1) {
+            copy(0);
+          } else {
+            for (int64_t j = 0; j < length; ++j) copy(j);
+          }
+          for (int64_t j = 0; positions && j < length; ++j) positions[at + j] = first + j;
+        }
+      }
+    }
+    if (signs >> 63) __atomic_store_n(is_valid, false, __ATOMIC_RELAXED);
+  }
+
   // Names the first id that is out of range.
   void raise() const {
     for (int64_t i = 0; i < features.count; ++i) {
@@ -186,7 +219,13 @@ inline std::tuple<Tensor, Tensor, Tensor> feature_pattern(const Tensor& ids,
                                    rows.array<int32_t>(),
                                    positions.array<int32_t>(),
                                    &is_valid};
-    call.for_items(entries, list);
+    if (kOnGpu || !offsets) {
+      call.for_items(entries, list);
+    } else if constexpr (!kOnGpu) {
+      const int64_t per_sample = (bags + entries) / greater<int64_t>(features.samples, 1);
+      call.for_rows<float>({features.samples, 4 * per_sample}, list);
+      list(list.listed.offsets[bags], entries);  // The slack.
+    }
     if (!is_valid) list.raise();
   });
   return {starts.tensor, rows.tensor, positions.tensor};

@@ -1,21 +1,25 @@
 // A table's gradient as terms that are yet to be summed, and their sort by table row.
 #pragma once
 
+#include "ops/group_features.h"
 #include "ops/pattern.h"
 
 namespace paddle_ops {
 
 // `Terms` in rows/update.py describes the fields.
 struct Terms {
-  using Fields =
-      std::tuple<Tensor, OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor, bool>;
+  using Fields = std::tuple<Tensor, OptionalTensor, OptionalTensor, OptionalTensor, OptionalTensor,
+                            bool, int64_t>;
   Tensor values;
   OptionalTensor rows, offsets, weights, winners;
   bool averages;
+  int64_t features;
 };
 
 inline const std::string kTerms =
-    "Tensor values, Tensor? rows, Tensor? offsets, Tensor? weights, Tensor? winners, bool averages";
+    "Tensor values, Tensor? rows, Tensor? offsets, Tensor? weights, Tensor? winners, bool "
+    "averages, "
+    "int features";
 
 // Segment i sums the terms of table row `rows[i]`, times `scale`. On CUDA, the last segments may
 // have rows past the table, and mean nothing.
@@ -66,15 +70,15 @@ struct PickBags {
   }
 };
 
-// The gather's rows say where each sorted key stood, or hold its label.
-template <class Index>
-SortedTerms sort_rows(Call& call, const Matrix& source, IndexList<Index> keys,
-                      const int32_t* labels, int64_t count) {
+// `group` takes the last four arguments of `group_keys`. The gather's rows are its order: they say
+// where each sorted key stood, or hold its label.
+template <class Group>
+SortedTerms sort_rows(Call& call, const Matrix& source, int64_t count, Group group) {
   // One allocation: the distinct rows, their offsets, their number and the order.
   int64_t* distinct = call.scratch<int64_t>(2 * count + 2 + ceil_div(count, 2));
   int64_t *offsets = distinct + count, *found = offsets + count + 1;
   auto* order = reinterpret_cast<int32_t*>(found + 1);
-  group_keys(call, keys, labels, count, distinct, offsets, order, found);
+  group(distinct, offsets, order, found);
   const Segments runs = call.segments("the runs", offsets, kOnGpu ? count : *found, count);
   return {make_gather(source, {runs, {order, source.rows}}), distinct};
 }
@@ -95,16 +99,23 @@ inline SortedTerms sort_bag_terms(Call& call, const Matrix& source, const Terms&
   int32_t* keys = kOnGpu ? labels + count : nullptr;
   const void* weights = call.array<void>("weights", terms.weights, {given, 1});
   double scale = 1;
-  call.dispatch([&]<class T>() {
+  const auto label = [&]<class T>() {
     T* shares = terms.averages ? call.scratch<T>(count) : nullptr;
     if (shares) weights = shares, scale /= kShareScale<T>;
     call.for_items(count, LabelTerms<T>{bags, rows, labels, keys, shares});
-  });
+  };
 
   // Where nothing is looked up by position, the sort can carry the bags instead.
-  const bool needs_order = weights || terms.winners;
-  SortedTerms sorted = sort_rows(call, source, kOnGpu ? Indices{keys, height + 1} : rows,
-                                 needs_order ? nullptr : labels, count);
+  const bool needs_order = weights || terms.winners || terms.averages;
+  if (needs_order) call.dispatch(label);
+  SortedTerms sorted = sort_rows(call, source, count, [&](auto... results) {
+    if constexpr (!kOnGpu) {
+      if (group_features(call, bags, rows.data, terms.features, needs_order, results...)) return;
+    }
+    if (!needs_order) call.dispatch(label);
+    group_keys(call, kOnGpu ? Indices{keys, height + 1} : rows, needs_order ? nullptr : labels,
+               count, results...);
+  });
   if (!needs_order) return sorted;
   Gather& gather = sorted.gather;
   int32_t* picked = call.scratch<int32_t>(count);
@@ -131,8 +142,9 @@ inline SortedTerms sort_terms(Call& call, const Terms& terms, const Matrix& tabl
     return {make_gather(source, {{numbers, count, count, false, 1}}), numbers};
   }
   const auto sort = [&]<class Index>(Index) {
-    return sort_rows(call, source, call.indices<Index>("rows", *terms.rows, count, table.rows),
-                     nullptr, count);
+    const auto rows = call.indices<Index>("rows", *terms.rows, count, table.rows);
+    return sort_rows(call, source, count,
+                     [&](auto... results) { group_keys(call, rows, nullptr, count, results...); });
   };
   return terms.rows->scalar_type() == ScalarType::Int ? sort(int32_t{}) : sort(int64_t{});
 }

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any
 
 import torch
@@ -105,8 +105,10 @@ class EmbeddingBagCollection(torch.nn.Module):
             layout = json.dumps(
                 [(f, self.places[t][1], self.num_embeddings[t]) for f, t in own.items()]
             )
-            name = f"weight_{width}"
-            self.groups.append(FeatureGroup(name, heights[width], tuple(own), len(widths), layout))
+            name, are_apart = f"weight_{width}", all(a < b for a, b in pairwise(own.values()))
+            self.groups.append(
+                FeatureGroup(name, heights[width], tuple(own), len(widths), layout, are_apart)
+            )
         # The group and the columns of each run of features that have one width.
         self._runs = [(read.index(width), sum(run)) for width, run in groupby(widths)]
         return heights
@@ -256,7 +258,8 @@ def _look_up(layer: EmbeddingBagCollection, *arguments: Any) -> Tensor:
         table = getattr(layer, group.name)
         check_floats(group.name, table, (2,))
         bags, listed = list_features(ids, offsets, weights, group, table.shape[0])
-        pooled.append(pool_rows(table, listed, bags, pooling))
+        features = len(group.numbers) if group.are_apart else 1
+        pooled.append(pool_rows(table, listed, bags, pooling, features))
     return layer.join(pooled)
 
 

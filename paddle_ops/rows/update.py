@@ -23,6 +23,8 @@ class Terms(NamedTuple):
     weights: Tensor | None = None  # A factor for each term.
     winners: Tensor | None = None  # For each element of `values`, the only term that takes it.
     averages: bool = False  # Whether a term is divided by the length of its bag.
+    # A hint for the sort: the bags take turns among this many features, each with later rows.
+    features: int = 1
 
 
 class Options(NamedTuple):

@@ -22,6 +22,7 @@ class FeatureGroup(NamedTuple):
     numbers: tuple[int, ...]  # Rising, among the `total` features of the input.
     total: int
     layout: str  # As `FeaturePattern` takes it.
+    are_apart: bool  # Whether each feature's table comes after that of the one before.
 
 
 @lru_cache(maxsize=1024)

@@ -29,22 +29,23 @@ def _product(table: Any, weights: Tensor | None, bags: Segments, pooling: int) -
 class _HandingOver(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, table: Tensor, weights: Tensor | None, call: Any) -> Tensor:
-        bags, pooling = call
+        bags, pooling, features = call
         result = _product(table, weights, bags, pooling).run()
         out, winners = result if pooling == Pooling.MAX else (result, None)
         held = table if ctx.needs_input_grad[1] else None
         ctx.save_for_backward(held, weights, winners, bags.offsets, bags.indices)
-        ctx.call = table, Pooling.SUM if pooling == Pooling.MAX else pooling
+        ctx.call = table, Pooling.SUM if pooling == Pooling.MAX else pooling, features
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         held, weights, winners, offsets, rows = ctx.saved_tensors
-        table, pooling = ctx.call
+        table, pooling, features = ctx.call
         needs = {name for name, flag in zip(("dense", "values"), ctx.needs_input_grad) if flag}
         receiver = RECEIVERS.get(id(table))
         if receiver and "dense" in needs and is_plain(grad) and not torch.is_grad_enabled():
-            receiver.receive(Terms(grad, rows, offsets, weights, winners, pooling == Pooling.MEAN))
+            averages = pooling == Pooling.MEAN
+            receiver.receive(Terms(grad, rows, offsets, weights, winners, averages, features))
             needs.remove("dense")
         found = {}
         if needs:
@@ -56,10 +57,15 @@ class _HandingOver(torch.autograd.Function):
 _handing_over = bare_apply(_HandingOver)
 
 
-def pool_rows(table: Tensor, weights: Tensor | None, bags: Segments, pooling: int) -> Tensor:
-    """`[bags, D]`. The pattern has no order, so `weights` follow its indices."""
+def pool_rows(
+    table: Tensor, weights: Tensor | None, bags: Segments, pooling: int, features: int = 1
+) -> Tensor:
+    """`[bags, D]`. The pattern has no order, so `weights` follow its indices.
+
+    `features` is the hint that `Terms` describes.
+    """
     if hands_over_terms(table, weights):
         RECEIVERS[id(table)].check_lookup()
-        return _handing_over(table, weights, (bags, pooling))
+        return _handing_over(table, weights, (bags, pooling, features))
     result = _product(table, weights, bags, pooling).apply()
     return result[0] if pooling == Pooling.MAX else result

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from paddle_ops import nn, optim
 from paddle_ops.distributed import TableSync
+from paddle_ops.rows.update import AdagradRule, Options, Terms, update_table
 from tests.counting import entries_of
 from tests.nn.batches import ALIKE, MIXED, MODES, batch_for, by_torch, collection, wide
 from tests.optim.cases import SETTINGS, assert_identical, buffers, ours, stock
@@ -62,6 +63,29 @@ def test_every_dtype_and_frequent_ids(mode, dtype, device):
     for sizes in (MIXED, ALIKE):
         layer = collection(sizes, mode, dtype=dtype, device=device)
         follow_torch("momentum", layer, mode, [(CHUNK + 9, longest)])
+
+
+@wiring
+@pytest.mark.parametrize("mode", MODES)
+def test_sorting_by_feature_gives_the_same_bits(mode, choices):
+    layer = collection({"num_embeddings": [1, 7, 5000, 300, 2**17], "embedding_dim": 2}, mode)
+    batches = [batch_for(layer, mode, *shape) for shape in [(3000, 4), (70, None), (1, 1), (2, 0)]]
+    results = []
+    for is_on in (0, 1):
+        made = choices(f"by_feature={is_on}")
+        results.append(trained(layer, batches, True))
+        assert f"by_feature={is_on}" in made()
+    assert_identical(*results)
+
+
+@wiring
+@pytest.mark.parametrize("rows", [[0, 1, 1, 2], [2, 0, 3, 1], [0, 2, 1, 3]], ids=str)
+@pytest.mark.parametrize("features", [-1, 0, 2, 3, 4, 2**40])
+def test_a_wrong_hint_of_features_does_no_harm(rows, features):
+    table, rows, values = torch.zeros(4, 1), torch.tensor(rows).int(), exact(4, 1) + 3
+    terms, squares = Terms(values, rows, torch.arange(5), features=features), torch.zeros(4, 1)
+    update_table(table, terms, Options(), AdagradRule(1, squares, 0, False))
+    assert torch.equal(squares, torch.zeros(4, 1).index_add(0, rows, values).square())
 
 
 def trained(layer, batches, in_backward, make=optim.Adam, **options):

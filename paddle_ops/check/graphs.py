@@ -88,5 +88,8 @@ CASES = [
     Case("aggregate mul, mean",
          lambda s: po.aggregate(s.pattern, s.table, s.x, combine="mul", reduce="mean"),
          lambda s: plain.pool(s, s.table[s.ids] * s.x, "mean")),
+    Case("aggregate add, max",
+         lambda s: po.aggregate(s.pattern, s.table, s.x, reduce="max"),
+         lambda s: plain.pool(s, s.table[s.ids] + s.x, "max")),
 ]
 # fmt: on

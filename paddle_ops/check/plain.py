@@ -55,8 +55,8 @@ def window_gradients(s: Sample) -> tuple[Tensor, ...]:
     return torch.autograd.grad(projected, (x, padding), s.windows, create_graph=True)
 
 
-def sinusoids(s: Sample) -> Tensor:
-    angles = s.positions[:, None] / 1e4 ** (torch.arange(s.width, dtype=s.dtype) / s.width)
+def sinusoids(positions: Tensor, pairs: int) -> Tensor:
+    angles = positions[:, None] / 1e4 ** (torch.arange(pairs, dtype=torch.float64) / pairs)
     return torch.stack([angles.sin(), angles.cos()], 2).flatten(1)
 
 

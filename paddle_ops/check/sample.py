@@ -9,13 +9,17 @@ from torch import Tensor
 from paddle_ops import SparseMatrix
 
 # The lengths of the segments and the width of their rows. Between them they reach the kernels for
-# single columns, for odd widths, for whole vectors, and for segments that are reduced in parts.
+# single columns, for odd widths, for each number of vectors, and for segments reduced in parts.
 LAYOUTS = {
     "short segments": ([1, 2, 3, 5, 9, 4] * 4, 64),
     "short segments of one column": ([1, 2, 3, 5, 9, 40] * 2, 1),
     "long segments": ([3, 2100, 1, 300], 8),
     "long segments of one column": ([2100, 0, 130], 1),
     "some empty segments": ([0, 0, 4, 0, 33, 1, 0], 7),
+    "two columns": ([5, 0, 2], 2),
+    "three columns": ([5, 0, 2], 3),
+    "16 columns": ([5, 0, 2], 16),
+    "32 columns": ([5, 0, 2], 32),
     "wide rows": ([6, 0, 19], 264),
     "only empty segments": ([0, 0], 8),
 }

@@ -11,7 +11,7 @@ from paddle_ops.check import plain
 from paddle_ops.check.case import Case, accumulated, added
 from paddle_ops.check.sample import TAPS, Sample
 
-LONG_TAPS = 11  # Short filters have kernels of their own.
+WIDE = 1024  # Rows of so many pairs of columns get their sinusoids in another way.
 WINDOW: dict[str, Any] = {"context_length": TAPS}
 
 
@@ -58,9 +58,20 @@ def _plain_causal(s: Sample, state: Tensor) -> tuple[Tensor, Tensor]:
     return F.silu(torch.cat(sums)), torch.stack([rows[1 - TAPS :] for rows in joined])
 
 
-def _plain_long_filter(s: Sample, rows: Tensor) -> Tensor:
-    ahead = F.pad(rows, (0, 0, 0, LONG_TAPS)).unfold(0, LONG_TAPS, 1)[: len(rows)]
-    return (ahead * s.input("taps", LONG_TAPS, s.width).T).sum(2)
+def _row_conv(taps: int) -> Case:
+    def of_one(s: Sample, rows: Tensor) -> Tensor:
+        ahead = F.pad(rows, (0, 0, 0, taps)).unfold(0, taps, 1)[: len(rows)]
+        return (ahead * s.input("taps", taps, s.width).T).sum(2)
+
+    return Case(
+        f"row_conv with {taps} taps",
+        lambda s: po.row_conv(s.x, s.offsets, s.input("taps", taps, s.width)),
+        lambda s: plain.each(s, s.x, lambda rows: of_one(s, rows)),
+    )
+
+
+def _very_wide(s: Sample) -> Tensor:
+    return s.input("x", min(s.total, 3), 2 * (WIDE + s.width))
 
 
 def _project(s: Sample, **out: Any) -> None:
@@ -100,9 +111,7 @@ CASES = [
     Case("row_conv, filter's gradient alone",
          lambda s: po.row_conv(s.x.detach(), s.offsets, s.taps),
          lambda s: (plain.windows(s, s.x.detach(), 0) * s.taps).sum(1)),
-    Case("row_conv with a long filter",
-         lambda s: po.row_conv(s.x, s.offsets, s.input("taps", LONG_TAPS, s.width)),
-         lambda s: plain.each(s, s.x, lambda rows: _plain_long_filter(s, rows))),
+    *map(_row_conv, [6, 11]),  # Filters of up to 4 and of up to 8 taps have kernels of their own.
     Case("row_conv silu",
          _causal,
          lambda s: _plain_causal(s, s.x.new_zeros(s.count, TAPS - 1, s.width))[0]),
@@ -114,7 +123,11 @@ CASES = [
     _conv1d("grouped", 320, padding=1, groups=2),
     Case("add_position_encoding",
          lambda s: po.add_position_encoding(s.even, s.offsets, interleaved=True),
-         lambda s: s.even + plain.sinusoids(s)),
+         lambda s: s.even + plain.sinusoids(s.positions, s.width)),
+    Case("add_position_encoding of very wide rows",
+         lambda s: po.add_position_encoding(_very_wide(s), s.offsets.clamp(max=3),
+                                            interleaved=True),
+         lambda s: _very_wide(s) + plain.sinusoids(s.positions[:3], WIDE + s.width)),
     *map(_pooling, plain.REDUCTIONS),
     Case("sequence_softmax",
          lambda s: po.sequence_softmax(s.x, s.offsets),

@@ -1,7 +1,6 @@
 """The checks of embedding tables and their optimizers."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 
 import paddle_ops as po
 from paddle_ops.check import plain
-from paddle_ops.check.case import Case, Route
+from paddle_ops.check.case import Case
 from paddle_ops.check.sample import HEIGHT, Sample
 
 RATE = 0.5
@@ -27,49 +26,80 @@ def _row_sparse(s: Sample, values: Tensor) -> Tensor:
     return po.SelectedRows(s.ids, values, HEIGHT).to_torch()
 
 
-def _steps(s: Sample) -> list[Tensor]:
-    return [s.numbers(step, s.total, s.width) for step in ("first", "second")]
+def _steps(s: Sample, in_backward: bool) -> list[Tensor]:
+    """Two gradients: of the bags' maxima and then of their weighted sums, or of each id's row."""
+    rows = s.count if in_backward else s.total
+    return [s.numbers(step, rows, s.width) for step in ("first", "second")]
 
 
-def _stepped(make: Callable[..., Any], start: Tensor, gradients: list[Tensor]) -> Tensor:
-    table = torch.nn.Parameter(start)
-    optimizer = make([table], lr=RATE)
-    for table.grad in gradients:
+def _our_steps(s: Sample, name: str, in_backward: bool, **options: Any) -> Tensor:
+    layer = po.nn.EmbeddingBagCollection([HEIGHT], s.width, device=s.device, dtype=s.dtype)
+    layer.table(0).copy_(s.numbers("table", HEIGHT, s.width))
+    (table,) = layer.parameters()
+    optimizer = getattr(po.optim, name)([table], lr=RATE, **options)
+    if in_backward:
+        po.optim.update_in_backward(layer, optimizer)
+    lookups = ("max", None), ("sum", s.numbers("weights", s.total))
+    for gradient, (mode, weights) in zip(_steps(s, in_backward), lookups):
+        if in_backward:
+            layer.mode = mode
+            layer(s.ids, s.offsets, weights).backward(gradient)
+        else:
+            table.grad = _row_sparse(s, gradient)
         optimizer.step()
     return table.detach()
 
 
-def _our_steps(name: str, **options: Any) -> Route:
-    def route(s: Sample) -> Tensor:
-        make = partial(getattr(po.optim, name), **options)
-        table = s.numbers("table", HEIGHT, s.width)
-        return _stepped(make, table, [_row_sparse(s, step) for step in _steps(s)])
+def _dense_steps(s: Sample, in_backward: bool) -> list[Tensor]:
+    first, second = _steps(s, in_backward)
+    if not in_backward:
+        return [plain.by_id(s, first), plain.by_id(s, second)]
+    table = s.numbers("table", HEIGHT, s.width).requires_grad_()
+    (of_maxima,) = torch.autograd.grad(plain.pool(s, table[s.ids], "max"), table, first)
+    return [of_maxima, plain.by_id(s, second[s.rows] * s.numbers("weights", s.total, 1))]
 
-    return route
+
+def _stock_steps(
+    name: str, start: Tensor, gradients: list[Tensor], rowwise: bool = False, **options: Any
+) -> Tensor:
+    if rowwise:
+        sums = start.new_zeros(len(start), 1)
+        for gradient in gradients:
+            gradient = gradient + options.get("weight_decay", 0) * start
+            sums += gradient.square().mean(1, keepdim=True)
+            start = start - RATE * gradient / (sums.sqrt() + 1e-10)
+        return start
+    optimizer = getattr(torch.optim, name)([start], lr=RATE, **options)
+    for gradient in gradients:
+        start.grad = gradient
+        optimizer.step()
+    return start
 
 
-def _optimizer(label: str, lazy: bool = True, rounds: bool = False, **options: Any) -> Case:
+def _optimizer(
+    label: str, in_backward: bool = False, lazy: bool = True, rounds: bool = False, **options: Any
+) -> Case:
     """Two steps on the same rows, on which a lazy update equals torch's dense one."""
     name = label.split()[0]
+
+    def ours(s: Sample) -> Tensor:
+        return _our_steps(s, name, in_backward, lazy=lazy, stochastic_rounding=rounds, **options)
 
     def stock(s: Sample) -> Tensor:
         table = s.numbers("table", HEIGHT, s.width)
         rows = s.ids.unique() if lazy else torch.arange(HEIGHT)
-        make = partial(getattr(torch.optim, name), **options)
-        gradients = [plain.by_id(s, step)[rows] for step in _steps(s)]
-        return table.index_copy(0, rows, _stepped(make, table[rows], gradients))
+        gradients = [gradient[rows] for gradient in _dense_steps(s, in_backward)]
+        return table.index_copy(0, rows, _stock_steps(name, table[rows], gradients, **options))
 
-    ours = _our_steps(name, lazy=lazy, stochastic_rounding=rounds, **options)
     return Case(f"optim.{label}", ours, stock)
 
 
-def _plain_rowwise(s: Sample) -> Tensor:
-    table, sums = s.numbers("table", HEIGHT, s.width), torch.zeros(HEIGHT, 1, dtype=s.dtype)
-    for step in _steps(s):
-        gradient = plain.by_id(s, step)
-        sums += gradient.square().mean(1, keepdim=True)
-        table -= RATE * gradient / (sums.sqrt() + 1e-10)
-    return table
+def _every_form(label: str, **options: Any) -> list[Case]:
+    return [
+        _optimizer(label, **options),
+        _optimizer(f"{label} on all rows", lazy=False, weight_decay=0.25, **options),
+        _optimizer(f"{label} in backward", in_backward=True, **options),
+    ]
 
 
 def _clipped(clip: Callable[..., Any], gradient: Tensor) -> Tensor:
@@ -107,6 +137,9 @@ CASES = [
          lambda s: po.embedding_bag(s.ids, s.table, s.offsets[:-1], mode="sum",
                                     per_sample_weights=s.values, padding_idx=1),
          lambda s: plain.pool(s, (s.values * (s.ids != 1))[:, None] * s.table[s.ids])),
+    Case("embedding_bag with int32 ids",
+         lambda s: po.embedding_bag(s.ids.int(), s.table, s.offsets[:-1].int(), mode="sum"),
+         lambda s: plain.pool(s, s.table[s.ids])),
     Case("nn.EmbeddingBagCollection",
          lambda s: _collection(s, False),
          lambda s: _plain_collection(s, False)),
@@ -116,13 +149,15 @@ CASES = [
     Case("SelectedRows.merge",
          lambda s: po.SelectedRows(s.ids, s.x, HEIGHT).merge().values,
          lambda s: plain.by_id(s, s.x)[s.ids.unique()]),
-    _optimizer("SGD", momentum=0.5),
+    Case("SelectedRows.merge with 64-bit rows",
+         lambda s: po.SelectedRows(s.ids << 32, s.x, HEIGHT << 32).merge().values,
+         lambda s: plain.by_id(s, s.x)[s.ids.unique()]),
+    *_every_form("SGD", momentum=0.5),
+    *_every_form("Adagrad row-wise", rowwise=True),
+    *_every_form("RMSprop", alpha=0.5),
+    *_every_form("Adam"),
     _optimizer("Adagrad"),
-    Case("optim.Adagrad row-wise", _our_steps("Adagrad", rowwise=True), _plain_rowwise),
-    _optimizer("RMSprop", alpha=0.5),
     _optimizer("RMSprop centered, with momentum", alpha=0.5, centered=True, momentum=0.5),
-    _optimizer("Adam"),
-    _optimizer("Adam on all rows", lazy=False, weight_decay=0.25),
     _optimizer("Adam with stochastic rounding", rounds=True),
     _optimizer("AdamW", weight_decay=0.25),
     Case("optim.clip_grad_norm_",

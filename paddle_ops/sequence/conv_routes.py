@@ -192,7 +192,7 @@ def preferred_routes(x: Tensor, groups: int, products: int) -> tuple[type[Route]
     general = Direct if groups == 1 else Windows
     if groups == 1 and not (x.dtype in HALVES and cpu_multiplies(x.dtype)):
         return (general,)
-    has_library = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    has_library = torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
     is_faster = has_library and x.dtype is not torch.float64 and products >= SMALL_JOB
     return (Gaps, general) if is_faster else (general,)
 

@@ -14,6 +14,7 @@ from tests.contract.sample import (
     SIZE_ARGUMENTS,
     TAPS,
 )
+from tests.support import EMULATED
 
 WINDOW = {"context_length": TAPS}
 STRIDED = {"stride": 2, "padding": (1, 1)}
@@ -32,6 +33,8 @@ OTHER_INPUTS.update(
     left_padded=lambda s: (torch.arange(s.longest).flip(0) < s.lengths[:, None]).long(),
 )
 SIZE_ARGUMENTS.add("rows")
+if EMULATED:  # CUDA allocates these rows before a kernel can compare them with the offsets.
+    SIZE_ARGUMENTS.add("total")
 HARMLESS_INTEGERS.add("repeated")
 
 

@@ -39,7 +39,7 @@ class Movable:
         """Like `Tensor.to`. A dtype applies to the values alone; `copy=True` copies everything."""
         # The device and flags come as Tensor.to reads them, from any of its forms.
         given = [x for x in args if isinstance(x, bool)]
-        flags = dict(zip(("non_blocking", "copy"), given))
+        flags: dict[str, Any] = dict(zip(("non_blocking", "copy"), given))
         flags |= {name: kwargs[name] for name in ("non_blocking", "copy") if name in kwargs}
         device = torch.empty(0, device=self.device).to(*args, **kwargs).device
         return self._changed(lambda x: x.to(device, **flags), lambda x: x.to(*args, **kwargs))

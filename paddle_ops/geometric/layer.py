@@ -109,16 +109,17 @@ class Accelerated(MessagePassing):
         self.share(GraphStore())
 
     def share(self, store: GraphStore) -> None:
-        vars(self)[_STATE] = _State(store)
+        self.__dict__[_STATE] = _State(store)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A pickle holds the stock layer, and so opens without this package."""
-        state = {name: x for name, x in self.__getstate__().items() if name != _STATE}
+        fields: Any = self.__getstate__()
+        state = {name: x for name, x in fields.items() if name != _STATE}
         return object.__new__, (self.STOCK,), state
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         twin = memo[id(self)] = object.__new__(type(self))
-        vars(twin).update(copy.deepcopy(torch.nn.Module.__getstate__(self), memo))
+        twin.__dict__.update(copy.deepcopy(torch.nn.Module.__getstate__(self), memo))
         return twin
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:

@@ -148,7 +148,7 @@ class GraphConv(_Sums, gnn.GraphConv):
 
 class _Isomorphism(_Sums):
     def _combined(self, messages: Tensor, targets: Tensor | None) -> Tensor:
-        return self.nn(messages if targets is None else messages + (1 + self.eps) * targets)
+        return self.nn(messages if targets is None else messages.addcmul(targets, 1 + self.eps))
 
 
 class GINConv(_Isomorphism, gnn.GINConv):

@@ -142,6 +142,7 @@ def matmul(
         check_accumulate(out, accumulate)
     left = a if isinstance(a, SparseMatrix) else as_sparse(a)
     right = None if isinstance(b, Tensor) and b.layout is torch.strided else as_sparse(b)
+    dense: Any  # The operand that is not sparse, until it has been checked.
     if right is None and left is not None:
         matrix, name, dense, flip_sparse, flip_dense = left, "b", b, trans_a, trans_b
     elif left is None and right is not None:  # This is the transpose of sparse.T @ dense.T.

@@ -114,7 +114,7 @@ class EmbeddingBagCollection(torch.nn.Module):
         return heights
 
     def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__()  # type: ignore[misc]
+        state = super().__getstate__()
         return {name: x for name, x in state.items() if name not in ("places", "groups", "_runs")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -180,7 +180,7 @@ class RowSparseOptimizer(Optimizer):
         self, group: Group, param: Tensor, index: int, terms: Terms, scale: float = 1.0
     ) -> None:
         state = self._follow(param, self.state[param])
-        rule = self._advance(group, param, state)
+        rule: Any = self._advance(group, param, state)
         is_noisy = _rounds_stochastically(group, param)
         options = Options(
             scale=-scale if group["maximize"] else scale,

@@ -59,7 +59,7 @@ class _AddableHalves(Tensor):
     __torch_function__ = no_torch_function  # type: ignore[assignment]
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         with no_torch_dispatch():
             if kwargs or func not in _ADDITIONS or not all(map(_is_sparse_half, args)):
                 return func(*args, **(kwargs or {}))

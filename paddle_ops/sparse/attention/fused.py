@@ -57,7 +57,7 @@ class Attention(_Operands):
         return out, out.new_empty(out.shape[:2], dtype=accumulator_dtype(out.dtype))
 
     def _dropout_factors(self) -> Tensor | None:
-        """For each entry and head: what the same call gives with a row per entry, and values of 1."""
+        """For each entry and head: what the call gives with a row per entry and values of 1."""
         if self.seed is None:
             return None
         entries, heads, device = self.pattern.nnz, self.value.shape[1], self.value.device
@@ -71,7 +71,8 @@ class Attention(_Operands):
         if not is_last_derivative():
             return Composed(self, self._dropout_factors()).gradients(grad, saved.needs)
         wanted = saved.needs != {"target"}, "bias" in saved.needs
-        call = AttentionGradients(*self._arguments(), self.pattern, grad, *saved.results, *wanted)
+        given: Sequence[Any] = self.pattern, grad, *saved.results, *wanted
+        call = AttentionGradients(*self._arguments(), *given)
         return dict(zip(self.operands, call.apply()))
 
     def tangent(self, tangents: dict[str, Tensor], kept: Sequence[Tensor]) -> Tensor:

@@ -74,8 +74,8 @@ class Aggregate(_Messages):
     def gradients(self, grad: Tensor, saved: Saved) -> Gradients:
         if is_last_derivative():
             winners = saved.results[0] if self._is_extreme() else None
-            given = grad, winners, "edge" in saved.needs
-            call = AggregateGradients(*self._arguments(), self.pattern, *given)
+            given: Sequence[Any] = self.pattern, grad, winners, "edge" in saved.needs
+            call = AggregateGradients(*self._arguments(), *given)
             return dict(zip(self.operands, call.apply()))
         node, edge = self._factors()
         options = self._as_linear(saved.results[0])

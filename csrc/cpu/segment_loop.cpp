@@ -64,7 +64,7 @@ class Loop {
         chunks.workers > 1 && segments_.longest * kFewestShares * chunks.workers > cost;
 
     const bool reduces = reduction_ != Reduction::kNone;
-    const bool buffered = reduces && !sink_.direct && !sink_.sums_itself;
+    const bool buffered = reduces && !sink_.direct;
     const int64_t block_rows = panels_    ? kPanelSegments
                                : buffered ? 1 + kBlockBytes / (sizeof(A) * (width_ + 1))
                                           : kChunk;
@@ -110,7 +110,7 @@ class Loop {
             if (!spreads) reduce_chunk(workspace, rest.first_chunk(), later);
             combine(block, later);
           }
-        } else if (!sink_.sums_itself) {
+        } else {
           reduce(workspace, segments_.offsets + first, block);
         }
         if (reduces && !block.is_direct && !found_invalid_)

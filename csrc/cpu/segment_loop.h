@@ -18,8 +18,7 @@ struct Sink {
   Matrix direct;  // If present, sums go straight into it, and only long segments to `finish`.
 
   Callback<const Block&, int64_t, int64_t> finish;  // Also gets the first column and the width.
-  bool takes_slabs = true;   // Whether a row may arrive a few columns at a time.
-  bool sums_itself = false;  // Whether blocks of short segments arrive without `values`.
+  bool takes_slabs = true;  // Whether a row may arrive a few columns at a time.
 };
 
 template <class T>

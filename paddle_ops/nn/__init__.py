@@ -1,27 +1,24 @@
 """Layers. Those on sequences are called as `layer(x, offsets=None)`."""
 
-from paddle_ops.nn import (
-    collection,
-    conv,
-    embedding_bag,
-    owners,
-    sequence,
-    sparse_linear,
-    sparse_parameter,
-)
-from paddle_ops.nn.collection import *  # noqa: F403
-from paddle_ops.nn.conv import *  # noqa: F403
-from paddle_ops.nn.embedding_bag import *  # noqa: F403
-from paddle_ops.nn.sequence import *  # noqa: F403
-from paddle_ops.nn.sparse_linear import *  # noqa: F403
-from paddle_ops.nn.sparse_parameter import *  # noqa: F403
+from paddle_ops.nn import owners
+from paddle_ops.nn.collection import EmbeddingBagCollection
+from paddle_ops.nn.conv import PackedConv1d, RowConv, SequenceConv
+from paddle_ops.nn.embedding_bag import EmbeddingBag
+from paddle_ops.nn.sequence import AddPositionEncoding, ContextProjection, SequencePool
+from paddle_ops.nn.sparse_linear import SparseLinear
+from paddle_ops.nn.sparse_parameter import SparseParameter
 
-__all__: list[str] = []
-__all__ += collection.__all__
-__all__ += conv.__all__
-__all__ += embedding_bag.__all__
-__all__ += sequence.__all__
-__all__ += sparse_linear.__all__
-__all__ += sparse_parameter.__all__
+__all__ = [
+    "AddPositionEncoding",
+    "ContextProjection",
+    "EmbeddingBag",
+    "EmbeddingBagCollection",
+    "PackedConv1d",
+    "RowConv",
+    "SequenceConv",
+    "SequencePool",
+    "SparseLinear",
+    "SparseParameter",
+]
 
 owners.watch()

@@ -28,8 +28,6 @@ from paddle_ops.sparse.bag import MODES
 from paddle_ops.sparse.features import FeatureGroup, list_features
 from paddle_ops.sparse.lookup import pool_rows
 
-__all__ = ["EmbeddingBagCollection"]
-
 
 def _sizes(name: str, given: Any) -> tuple[int, ...]:
     if not isinstance(given, Iterable):

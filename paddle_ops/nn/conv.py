@@ -21,8 +21,6 @@ from paddle_ops.sequence.conv1d import PADDING_MODES, Padding, as_size, make_ste
 from paddle_ops.sequence.row_conv import check_activation, row_conv
 from paddle_ops.sequence.window import make_window
 
-__all__ = ["PackedConv1d", "RowConv", "SequenceConv"]
-
 
 def _parameters_of(conv: torch.nn.Conv1d) -> tuple[Tensor, Tensor | None, dict[str, Any]]:
     """Its weight and bias, and the arguments that give another layer the same kind."""

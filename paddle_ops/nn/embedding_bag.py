@@ -9,8 +9,6 @@ from paddle_ops.nn.parameters import Device
 from paddle_ops.rows.pages import prefer_huge_pages
 from paddle_ops.sparse.bag import MODES, embedding_bag
 
-__all__ = ["EmbeddingBag"]
-
 
 class EmbeddingBag(torch.nn.EmbeddingBag):
     """`embedding_bag` as a layer, with the arguments and state dict of torch's.

@@ -10,8 +10,6 @@ from paddle_ops.sequence.pool import REDUCTIONS, check_correction, sequence_pool
 from paddle_ops.sequence.position_encoding import add_position_encoding, check_scales
 from paddle_ops.sequence.window import make_window
 
-__all__ = ["AddPositionEncoding", "ContextProjection", "SequencePool"]
-
 
 def check_width(x: Tensor, width: int) -> None:
     if isinstance(x, Tensor) and (x.dim() == 0 or x.shape[-1] != width):

@@ -155,3 +155,37 @@ def set_static_parameter_sizes(are_static: bool) -> bool:
 
 # It runs while Dynamo traces. `assume_constant_result` says the same, but imports Dynamo.
 set_static_parameter_sizes._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
+tensors_in_output = torch.nn.parallel.distributed._find_tensors
+
+
+def at_end_of_backward(callback: Callable[[], None]) -> None:
+    """Queues twice, so as to follow DistributedDataParallel's own callbacks on every rank."""
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    queue(lambda: queue(callback))
+
+
+def waits_for_others(ddp: Any) -> bool:
+    """Whether a rank may have run out of inputs. torch leaves this on after `with ddp.join()`."""
+    return ddp._join_config.enable and not ddp._join_config.throw_on_early_termination
+
+
+def counts_joined_ranks(ddp: Any) -> bool:
+    """Whether its means divide by all ranks, also those that have run out of inputs."""
+    return ddp._divide_by_initial_world_size
+
+
+def last_rank_to_join(ddp: Any) -> int:
+    """Within the wrapper's process group, once its own join hook has finished."""
+    return ddp._authoritative_rank
+
+
+def wrap_unscaling(wrap: Callable[[Any], Any]) -> None:
+    """Wraps the method by which every `GradScaler` first reads gradients. It has no hook there.
+
+    That takes the scaler and the optimizer first, and returns a flag of overflow for each device.
+    """
+    scaler: Any = torch.amp.GradScaler
+    scaler._unscale_grads_ = wrap(scaler._unscale_grads_)

@@ -1,7 +1,4 @@
-"""Takes tables out of DistributedDataParallel's hands, and averages copies in its backward pass.
-
-This file holds all that the package knows of DistributedDataParallel's private names.
-"""
+"""Takes tables away from DistributedDataParallel, and averages copies in its backward pass."""
 
 from __future__ import annotations
 
@@ -15,9 +12,16 @@ from torch import Tensor
 from torch.distributed.algorithms.join import JoinHook
 from torch.nn import Module
 from torch.nn.modules.module import register_module_module_registration_hook
-from torch.nn.parallel.distributed import DistributedDataParallel, _find_tensors
+from torch.nn.parallel import DistributedDataParallel
 
-from paddle_ops._core.torch_private import without_dynamo
+from paddle_ops._core.torch_private import (
+    at_end_of_backward,
+    counts_joined_ranks,
+    last_rank_to_join,
+    tensors_in_output,
+    waits_for_others,
+    without_dynamo,
+)
 from paddle_ops.distributed.replicas import Replicas, replicas_among
 from paddle_ops.rows.shards import shard_of
 
@@ -46,27 +50,25 @@ def _on_new_submodule(ddp: Module, name: str, model: Module | None) -> None:
     names = [name for name, p in model.named_parameters(remove_duplicate=False) if p in ours]
     # The reducer spells a parameter of the root module with a leading dot.
     ddp.parameters_to_ignore.update(names, (f".{name}" for name in names))
+    ranks = dist.get_process_group_ranks(ddp.process_group)
+    for part in parts:
+        shard_of(part).check_covers(ranks)
+    for replicas, own in owners:  # As the wrapper does for the rest: one rank may have loaded them.
+        if set(replicas.ranks) <= set(ranks):
+            replicas.broadcast(replicas.ranks[0], own)
     if tables:
         _Link(ddp, model, tables)
-    for part in parts:
-        shard_of(part).check_covers(dist.get_process_group_ranks(ddp.process_group))
     if parts:
         ddp.register_forward_pre_hook(_refuse_join)
 
 
 @without_dynamo
 def _refuse_join(ddp: DistributedDataParallel, _: Any) -> None:
-    if _waits_for_others(ddp):
+    if waits_for_others(ddp):
         raise RuntimeError(
             "under join() a rank that has finished would stop serving its rows of a sharded "
             "table: give that rank empty batches instead"
         )
-
-
-def _at_end_of_backward(callback: Any) -> None:
-    """Queues twice, so as to follow the reducer's own callbacks on every rank."""
-    queue = torch.autograd.Variable._execution_engine.queue_callback
-    queue(lambda: queue(callback))
 
 
 class _Link:
@@ -114,11 +116,11 @@ class _Link:
             return
         ddp = self._wrapper()
         self.find_owners()
-        self._set_joining(_waits_for_others(ddp))
+        self._set_joining(waits_for_others(ddp))
         self._expects_backward |= ddp.require_backward_grad_sync
         self._is_queued = self._has_reduced = False
         # Parameters' hooks can fire in the inner pass of a reentrant checkpoint, which ends early.
-        for x in _find_tensors(output):
+        for x in tensors_in_output(output):
             if x.grad_fn is not None:
                 x.register_hook(self._queue)
 
@@ -133,7 +135,7 @@ class _Link:
     def _queue(self, _: Tensor) -> None:
         if self._expects_backward and not self._is_queued:
             self._is_queued = True
-            _at_end_of_backward(self._after_backward)
+            at_end_of_backward(self._after_backward)
 
     def _after_backward(self) -> None:
         self._is_queued = False
@@ -147,11 +149,6 @@ class _Link:
         return _JoinHook(ddp, type(ddp).join_hook(ddp, **kwargs), self.find_owners())
 
 
-def _waits_for_others(ddp: DistributedDataParallel) -> bool:
-    """Whether a rank may have run out of inputs. torch leaves this on after the `with` block."""
-    return ddp._join_config.enable and not ddp._join_config.throw_on_early_termination
-
-
 class _JoinHook(JoinHook):
     """What a rank that has run out of inputs does for the tables, after the wrapper's own part."""
 
@@ -163,13 +160,13 @@ class _JoinHook(JoinHook):
     def main_hook(self) -> None:
         self._own.main_hook()
         if self._ddp.require_forward_param_sync:  # The others are in a synchronised pass.
-            share = 1 if self._ddp._divide_by_initial_world_size else 0
+            share = 1 if counts_joined_ranks(self._ddp) else 0
             for replicas, names in self._owners:
                 replicas.average(names, has_joined=True, share=share)
 
     def post_hook(self, is_last_joiner: bool) -> None:
         self._own.post_hook(is_last_joiner)
-        source = dist.get_global_rank(self._ddp.process_group, self._ddp._authoritative_rank)
+        source = dist.get_global_rank(self._ddp.process_group, last_rank_to_join(self._ddp))
         for replicas, _ in self._owners:
-            replicas.broadcast(source)
+            replicas.broadcast(source, replicas.tables)
             replicas.is_joining = False

@@ -78,9 +78,16 @@ class Replicas:
     def _exchange(self, slots: int) -> Exchange:
         return Exchange(self.group, list(self.tables.values()), slots)
 
-    def broadcast(self, source: int) -> None:
+    @property
+    def ranks(self) -> list[int]:
+        return dist.get_process_group_ranks(self.group or dist.group.WORLD)
+
+    def is_true_anywhere(self, what: str, flag: bool) -> bool:
+        return any(self._exchange(1).agree(what, [flag])[0])
+
+    def broadcast(self, source: int, names: Iterable[str]) -> None:
         """Copies the tables of the process whose global rank is `source` to all others."""
-        for table in self.tables.values():
+        for table in (self.tables[name] for name in names):
             values = table.detach().contiguous()
             dist.broadcast(values, source, self.group)
             table.detach().copy_(values)

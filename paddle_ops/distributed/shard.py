@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from paddle_ops._core.torch_private import no_torch_function
+from paddle_ops._core.torch_private import make_wrapper_subclass, no_torch_function
 from paddle_ops.distributed.exchange import Exchange
 from paddle_ops.distributed.layout import Layout, Router
 
@@ -96,7 +96,7 @@ class ShardedRows(Tensor):
 
     def __new__(cls, part: Tensor, shard: Shard) -> ShardedRows:
         shape = shard.layout.height, *part.shape[1:]
-        whole = cls._make_wrapper_subclass(cls, shape, dtype=part.dtype, device=part.device)
+        whole = make_wrapper_subclass(cls, shape, dtype=part.dtype, device=part.device)
         whole.part, whole.shard = part, shard
         return whole
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from typing import Any, NoReturn
 
 import torch
@@ -118,6 +119,8 @@ def _look_up(layer: ShardedCollection, *arguments: Any) -> Tensor:
     entries, *served = exchange.trade(
         f"{name} ({kinds})", [own_entries, *(request.counts for request in requests)]
     )
+    if layer.lookups == 0:
+        _refuse_equal_draws(layer, parts, shards)
     layer.lookups += 1
     routes = []
     for part, shard, request, counts in zip(parts, shards, requests, served):
@@ -130,6 +133,26 @@ def _look_up(layer: ShardedCollection, *arguments: Any) -> Tensor:
         for rows, listed, request in zip(fetched, weights, requests)
     ]
     return layer.join([x.to(part.dtype) for x, part in zip(pooled, parts)])
+
+
+def _refuse_equal_draws(layer: ShardedCollection, parts: list[Tensor], shards: list[Shard]) -> None:
+    """With one seed, `torch.nn.init` gives every rank's part the same rows."""
+    exchange = Exchange(shards[0].group, parts, slots=len(parts))
+    marks = [_mark_of_draw(part, shard) for part, shard in zip(parts, shards)]
+    for group, seen in zip(layer.groups, exchange.agree("the first rows", marks)):
+        if len(seen) > 1 and len(set(seen)) == 1 and seen[0] >= 0:
+            raise ValueError(
+                f"every rank's part of {group.name} starts with the same rows, as when "
+                "torch.nn.init draws them with one seed: give each rank a seed of its own, or "
+                "scale the N(0, 1) values of reset_parameters()"
+            )
+
+
+def _mark_of_draw(part: Tensor, shard: Shard) -> int:
+    """A checksum of the first rows, or -1 if they are too few or too regular to be random."""
+    # torch draws the last few numbers anew, and the ranks' parts can differ in length.
+    rows = [tuple(row) for row in part[: min(min(shard.layout.sizes) // 2, 32)].tolist()]
+    return zlib.crc32(repr(rows).encode()) if len(set(rows)) > max(len(rows) // 2, 3) else -1
 
 
 def _describe(part: Tensor, exchange: Exchange) -> str:

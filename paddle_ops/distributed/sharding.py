@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import functools
 import itertools
+import weakref
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn import Parameter
+from torch.nn import Module, Parameter
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from paddle_ops._core.torch_private import without_dynamo
@@ -94,6 +97,8 @@ def shard_tables(
     collection.mark_parameters()
     watch_wrappers()
     _watch_steps()
+    if exchange.size < dist.get_world_size():
+        _check_at_first_call(collection)
     return collection
 
 
@@ -186,10 +191,30 @@ def _check_optimizer(optimizer: Optimizer, *_: Any) -> None:
             f"a sharded table needs an optimizer of paddle_ops.optim, got "
             f"{kind.__module__}.{kind.__name__}"
         )
+    _check_meshes(shards, params)
+
+
+def _check_meshes(shards: Iterable[Shard], params: list[Any]) -> None:
+    """fully_shard has no hook to check this in, so the model and the optimizer do."""
     for shard in shards:
-        if shard.layout.ranks < dist.get_world_size():  # fully_shard has no hook to check this in.
+        if shard.layout.ranks < dist.get_world_size():
             for mesh in {param.device_mesh for param in params if is_dtensor(param)}:
                 shard.check_covers(mesh.mesh.flatten().tolist())
+
+
+def _check_at_first_call(collection: ShardedCollection) -> None:
+    """A layer does not know its model, which is the first module around it to be called."""
+    own = weakref.ref(collection)
+
+    @without_dynamo
+    def check(module: Module, _: Any) -> None:
+        layer = own()
+        if layer is not None and any(other is layer for other in module.modules()):
+            _check_meshes(layer.shards.values(), list(module.parameters()))
+            handle.remove()
+
+    handle = register_module_forward_pre_hook(check)
+    weakref.finalize(collection, handle.remove)
 
 
 @without_dynamo

@@ -14,7 +14,7 @@ from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
-from paddle_ops._core.torch_private import without_dynamo
+from paddle_ops._core.torch_private import without_dynamo, wrap_unscaling
 from paddle_ops.distributed.ddp import watch_wrappers
 from paddle_ops.distributed.exchange import Exchange
 from paddle_ops.distributed.replicas import Replicas, mark_averaged, replicas_among
@@ -27,7 +27,7 @@ class TableSync:
 
     Create it on every rank before wrapping the model. It copies the first rank's tables to all.
     From then on their gradients are averaged in the wrapper's synchronised backward pass, and
-    otherwise before clipping or the optimizer's step. There is no need to keep a reference to it.
+    otherwise before unscaling, clipping or the optimizer's step. You need not keep a reference.
 
     Args:
         model: not yet wrapped, and on its device.
@@ -55,15 +55,17 @@ class TableSync:
         exchange = Exchange(group, list(model.parameters()), slots=0)
         with exchange.sharing_errors():
             named = _named_tables(model, tables)
+            if exchange.size > 1:
+                _refuse_max_norm(model, set(named.values()))
             descriptions = [
                 f"a table {list(t.shape)} of {t.dtype} named {name} over {exchange.backend_for(t)}"
                 for name, t in named.items()
             ]
         exchange.agree(" and ".join(descriptions))
         self._replicas = Replicas(model, named, group)
-        self._replicas.broadcast(0 if group is None else dist.get_global_rank(group, 0))
+        self._replicas.broadcast(self._replicas.ranks[0], named)
         watch_wrappers()
-        _watch_steps_and_clipping()
+        _watch_readers_of_gradients()
 
     def average_gradients(self) -> None:
         """Replaces each table's gradient by its mean over the ranks, unless that has happened.
@@ -109,15 +111,33 @@ def _named_tables(model: Module, extra: Iterable[Tensor] | None) -> dict[str, Te
     return {name: param for param, name in names.items()}
 
 
+def _refuse_max_norm(model: Module, tables: set[Tensor]) -> None:
+    for name, layer in model.named_modules():
+        if not isinstance(layer, torch.nn.Embedding | torch.nn.EmbeddingBag):
+            continue
+        if layer.max_norm is not None and layer.weight in tables and layer.weight.requires_grad:
+            raise ValueError(
+                f"{name or 'the layer'} has max_norm, so each rank would rescale the rows of "
+                "its own batch and the copies would drift apart; in its place, call "
+                "weight.detach().renorm_(norm_type, 0, max_norm) after each step"
+            )
+
+
 @functools.cache
-def _watch_steps_and_clipping() -> None:
+def _watch_readers_of_gradients() -> None:
     register_optimizer_step_pre_hook(_before_step)
     around_clipping.append(_averaged_while_clipping)
+    wrap_unscaling(_unscaling_together)
+
+
+def _owners_among(params: Iterable[Tensor]) -> list[tuple[Replicas, list[str]]]:
+    """Once the process group is gone, a rank is on its own."""
+    return replicas_among(set(params)) if dist.is_initialized() else []
 
 
 def _average_among(params: Iterable[Tensor], settings: str = "") -> list[Tensor]:
-    """Returns the tables among `params`. Once the process group is gone, a rank is on its own."""
-    owners = replicas_among(set(params)) if dist.is_initialized() else []
+    """Returns the tables among `params`."""
+    owners = _owners_among(params)
     for replicas, names in owners:
         replicas.average_if_needed(names, settings)
     return [replicas.tables[name] for replicas, names in owners for name in names]
@@ -129,6 +149,26 @@ def _averaged_while_clipping(params: list[Tensor]) -> Iterator[None]:
     yield
     for table in tables:
         mark_averaged(table.grad)
+
+
+def _unscaling_together(unscale: Callable[..., dict[Any, Tensor]]) -> Callable[..., Any]:
+    """A rank whose GradScaler skipped a step alone would leave the others waiting in theirs."""
+
+    @functools.wraps(unscale)
+    def average_and_unscale(scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        params = [param for group in optimizer.param_groups for param in group["params"]]
+        tables = _average_among(params, " to unscale")
+        overflows = unscale(scaler, optimizer, *args, **kwargs)
+        for table in tables:
+            mark_averaged(table.grad)
+        # The optimizer may also hold parameters that each rank trains for itself.
+        for replicas in (owner for owner, _ in _owners_among(params) if not owner.is_joining):
+            if replicas.is_true_anywhere("a GradScaler's verdict", any(overflows.values())):
+                for flag in overflows.values():
+                    flag.fill_(1)
+        return overflows
+
+    return average_and_unscale
 
 
 @without_dynamo

@@ -306,3 +306,60 @@ def drop_everything(rank):
 
 def test_nothing_keeps_the_wrapper_or_the_tables_alive(world):
     assert all(world.run(drop_everything))
+
+
+def train_with_scaler(rank, culprit, unscales, style):
+    """Rank 1 overflows in the second step. Without a `culprit`, no rank takes that step."""
+    model = Net().float()
+    model.words.sparse = style != "fused"
+    TableSync(model, tables=[model.words.weight])
+    kind = torch.optim.SGD if style == "fused" else optim.SGD
+    optimizer = kind(model.parameters(), lr=0.1, fused=style == "fused" or None)
+    parallel = DistributedDataParallel(model) if style == "ddp" else model
+    scaler = torch.amp.GradScaler("cpu", 8.0, enabled=culprit is not None)
+    for step in range(3) if culprit else (0, 2):
+        overflows = [model.get_parameter(culprit)] if rank == step == 1 else []
+        hooks = [x.register_hook(lambda grad: grad * torch.inf) for x in overflows]
+        scaler.scale(parallel(rank + step)).backward()
+        if unscales:
+            scaler.unscale_(optimizer)
+            optim.clip_grad_norm_(model.words.parameters(), 0.1)
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        for hook in hooks:
+            hook.remove()
+    return model.words.weight.detach(), scaler.get_scale()
+
+
+@pytest.mark.parametrize("style", ["alone", "fused", "ddp"])
+@pytest.mark.parametrize("unscales", [False, True])
+@pytest.mark.parametrize("culprit", ["words.weight", "head.bias"])
+def test_all_ranks_skip_the_step_in_which_one_overflows(world, culprit, unscales, style):
+    expected, _ = world.run(train_with_scaler, None, unscales, style)[0]
+    tables, scales = zip(*world.run(train_with_scaler, culprit, unscales, style))
+    assert set(scales) == {4.0}
+    assert_identical(list(tables), [tables[0]] * world.size)
+    assert_near(tables[0], expected)
+
+
+def load_on_one_rank_and_wrap(rank):
+    model = Net()
+    TableSync(model)
+    if rank == 0:
+        model.load_state_dict({key: x + 1 for key, x in model.state_dict().items()})
+    return DistributedDataParallel(model).module.state_dict()
+
+
+def test_wrapping_gives_all_ranks_the_tables_that_the_first_has_loaded(world):
+    expected = {key: x + 1 for key, x in Net().state_dict().items()}
+    assert_in_step(world.run(load_on_one_rank_and_wrap), expected)
+
+
+def sync_with_max_norm(rank, is_trained):
+    TableSync(torch.nn.Embedding(9, 2, max_norm=1.0, sparse=True).requires_grad_(is_trained))
+
+
+def test_max_norm_is_refused_since_each_rank_would_rescale_other_rows(world):
+    assert all("has max_norm" in error for error in world.errors(sync_with_max_norm, True))
+    world.run(sync_with_max_norm, False)

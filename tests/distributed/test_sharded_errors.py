@@ -105,9 +105,11 @@ def shard_over_too_few(rank, wrapper):
     model = Model(shard_tables(new_tables(), mesh["shard"]))
     if wrapper == "ddp":
         DistributedDataParallel(model)
+    if wrapper == "late":
+        model(*batch_of(0))
     fully_shard(model, mesh=mesh, ignored_params=set(model.tables.parameters()))
     model(*batch_of(0)).backward()
-    optim.SGD(model.parameters()).step()
+    optim.SGD((model.tables if wrapper == "own optimizer" else model).parameters()).step()
 
 
 def use_wrongly(rank, mistake):
@@ -154,6 +156,8 @@ def use_wrongly(rank, mistake):
         (shard_wrongly, "mesh", "has 2 dimensions"),
         (shard_over_too_few, "ddp", "shard it over all of them"),
         (shard_over_too_few, "fully_shard", "shard it over all of them"),
+        (shard_over_too_few, "own optimizer", "shard it over all of them"),
+        (shard_over_too_few, "late", "shard it over all of them"),
         (use_wrongly, "no backward", "rank 0 has the backward pass of lookup 0"),
         (use_wrongly, "no_grad", "without gradients"),
         (use_wrongly, "order", "the ranks differ"),
@@ -188,3 +192,17 @@ def shard_late(rank, is_late):
 
 def test_an_earlier_optimizer_without_state_trains_the_parts(world):
     assert_identical(world.run(shard_late, True), world.run(shard_late, False))
+
+
+def initialise_parts(rank, name, has_one_seed):
+    tables = shard_tables(nn.EmbeddingBagCollection([40, 61], 3, device="meta"))
+    torch.manual_seed(0 if has_one_seed else rank)
+    getattr(torch.nn.init, name)(tables.weight_3)
+    tables(torch.tensor([[0, 1]]))
+
+
+def test_parts_that_were_all_drawn_with_one_seed_are_refused(world):
+    for name in ("normal_", "uniform_"):
+        assert all("with one seed" in error for error in world.errors(initialise_parts, name, True))
+        world.run(initialise_parts, name, False)
+    world.run(initialise_parts, "zeros_", True)

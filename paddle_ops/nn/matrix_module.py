@@ -153,15 +153,17 @@ class MatrixModule(torch.nn.Module):
         *rest: Any,
     ) -> None:
         keys = [prefix + key for key in BUFFER_KEYS]
-        if has_pattern := any(key in state_dict for key in keys):
+        # Of a tied layer's pattern, safetensors stores nothing but an empty `order`.
+        stored = [key for key in keys if key in state_dict]
+        if has_pattern := any(key != prefix + "order" or state_dict[key].numel() for key in stored):
             pattern, assigned = self.checked_pattern(state_dict, prefix), None
             if local_metadata.get("assign_to_params_buffers", False):
                 assigned = state_dict.get(prefix + self._values_key(), pattern.offsets)
             self.replace_pattern(pattern, assigned)
         others = {key: value for key, value in state_dict.items() if key not in keys}
         super()._load_from_state_dict(others, prefix, local_metadata, strict, missing_keys, *rest)
-        if has_pattern:
-            missing_keys[:] = [key for key in missing_keys if key not in keys]
+        taken = keys if has_pattern else stored
+        missing_keys[:] = [key for key in missing_keys if key not in taken]
 
 
 def _check_stored(name: str, checksum: Tensor, pattern: Segments) -> None:

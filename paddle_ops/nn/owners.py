@@ -4,7 +4,8 @@
 values mean nothing without their pattern. Models without our matrices are left alone.
 """
 
-from functools import partial
+from collections.abc import Callable
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -24,6 +25,24 @@ from paddle_ops.sparse.held import PatternBuffers
 
 def watch() -> None:
     register_module_module_registration_hook(_on_new_submodule)
+    kind: Any = TransformerEncoderLayer
+    kind.__setstate__ = _preparing_children(kind.__setstate__)
+
+
+def _preparing_children(set_state: Callable[..., None]) -> Callable[..., None]:
+    """Unpickling registers no submodule, and version 0.1.0 left the fused path on."""
+
+    @wraps(set_state)
+    def set_state_and_prepare(owner: Module, state: dict[str, Any]) -> None:
+        set_state(owner, state)
+        if any(isinstance(child, MatrixModule) for child in owner.children()):
+            _leave_fused_path(owner)
+
+    return set_state_and_prepare
+
+
+def _leave_fused_path(layer: Any) -> None:
+    layer.activation_relu_or_gelu = 0  # That path needs dense weights.
 
 
 def _on_new_submodule(owner: Module, name: str, child: Module | None) -> None:
@@ -32,7 +51,7 @@ def _on_new_submodule(owner: Module, name: str, child: Module | None) -> None:
         if kind := dense_kind(earlier) or getattr(earlier, "replaces", None) or child.replaces:
             child.stand_for(kind)
     if isinstance(owner, TransformerEncoderLayer) and isinstance(child, MatrixModule):
-        owner.activation_relu_or_gelu = 0  # Turns off the fused path, which needs dense weights.
+        _leave_fused_path(owner)
     elif name == "module" and child is not None:
         if isinstance(owner, AveragedModel) and _matrices(child):
             vars(owner)["update_parameters"] = partial(update_average, owner)

@@ -9,7 +9,12 @@ from torch.compiler import is_exporting
 from paddle_ops._core.autocast import to_low_precision
 from paddle_ops._core.checks import check_floats, check_like, check_shape
 from paddle_ops.nn.matrix_module import BUFFER_KEYS, PATTERN_KEYS, MatrixModule
-from paddle_ops.nn.parameters import copy_parameter, optional_parameter, weight_and_bias
+from paddle_ops.nn.parameters import (
+    copy_parameter,
+    optional_parameter,
+    pruned_names,
+    weight_and_bias,
+)
 from paddle_ops.nn.pretrained import prepare_transformers
 from paddle_ops.nn.sequence import check_width
 from paddle_ops.segments.checked import jagged_parts
@@ -146,8 +151,12 @@ class SparseLinear(MatrixModule):
         return own.with_values(values_or_ones(found)[order.argsort()]) if is_same else found
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        state_dict = dict(state_dict)
+        for key in ("weight", "bias"):  # As `torch.nn.utils.prune` stores a dense layer's.
+            parts = f"{prefix}{key}_orig", f"{prefix}{key}_mask"
+            if all(part in state_dict for part in parts) and key not in pruned_names(self):
+                state_dict[prefix + key] = state_dict.pop(parts[0]) * state_dict.pop(parts[1])
         if (name := prefix + "weight") in state_dict and prefix + "indices" not in state_dict:
-            state_dict = dict(state_dict)
             source = SparseLinear(self._matrix_of(name, state_dict.pop(name).detach()), bias=False)
             state_dict |= {prefix + key: getattr(source, key) for key in ("values", *PATTERN_KEYS)}
         super()._load_from_state_dict(state_dict, prefix, *rest)

@@ -103,3 +103,23 @@ def test_a_dense_checkpoint_of_the_same_pattern_keeps_the_order_of_values():
     assert layer.values.tolist() == [3, 2, 1]
     layer.load_state_dict({"weight": torch.tensor([[4.0, 0, 5], [6, 0, 0]])})
     assert layer.weight.to_dense().tolist() == [[4, 0, 5], [6, 0, 0]]
+
+
+def test_a_sparse_layer_loads_a_dense_one_that_still_has_its_masks():
+    source, x = pruned(Sequential(Linear(6, 6)), 0.9, keeps_masks=True), torch.randn(2, 6)
+    prune.l1_unstructured(source[0], "bias", 0.5)
+    model = sparsify(pruned(Sequential(Linear(6, 6))))
+    model.load_state_dict(source.state_dict())
+    assert_close(model(x), source(x))
+
+
+def test_tied_layers_load_from_safetensors_which_stores_them_once(tmp_path):
+    safetensors = pytest.importorskip("safetensors.torch")
+    source, x, path = sparsify(pruned(tied_pair())), torch.randn(2, 6), tmp_path / "model"
+    safetensors.save_model(source, path)
+    model = load_sparsified(tied_pair(), safetensors.load_file(path), strict=False)
+    assert model[0].values is model[2].values
+    assert_close(model(x), source(x))
+    model = sparsify(pruned(tied_pair()))
+    safetensors.load_model(model, path)
+    assert_close(model(x), source(x))

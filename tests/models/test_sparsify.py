@@ -1,4 +1,5 @@
 import copy
+import pickle
 
 import pytest
 import torch
@@ -7,7 +8,7 @@ from torch.nn import Linear, Sequential
 from torch.nn.utils import parametrizations, prune
 from torch.testing import assert_close
 
-from paddle_ops import nn, sparsify, to_stock
+from paddle_ops import load_sparsified, nn, sparsify, to_stock
 from tests.models.pruning import encoder_layer, pruned, sparse_names, tied_pair
 
 pytestmark = [
@@ -147,3 +148,42 @@ def test_bad_input_changes_nothing(arguments, message):
     with pytest.raises(ValueError, match=message):
         sparsify(model, **arguments)
     assert sparse_names(model) == []
+
+
+def test_an_encoder_layer_that_was_pickled_with_its_fused_path_on_evaluates():
+    layer, x = sparsify(pruned(encoder_layer())).eval(), torch.randn(2, 3, 8)
+    expected = layer(x)
+    layer.activation_relu_or_gelu = 1  # As version 0.1.0 left it.
+    with torch.no_grad():
+        assert_close(pickle.loads(pickle.dumps(layer))(x), expected)
+    assert pickle.loads(pickle.dumps(encoder_layer())).activation_relu_or_gelu == 1
+
+
+def test_a_layer_with_other_state_stays_dense():
+    model = pruned(Sequential(*(Linear(6, 6) for _ in range(4))))
+    model[0].register_buffer("weight_scale", torch.ones(1))
+    model[1].gain = torch.nn.Parameter(torch.ones(1))
+    model[2].observer = torch.nn.Identity()
+    assert sparse_names(sparsify(model)) == ["3"]
+
+
+@pytest.mark.parametrize("keeps_masks", [False, True])
+@pytest.mark.parametrize("loads", [False, True])
+def test_an_optimizer_from_before_the_swap_raises(keeps_masks, loads):
+    model = Sequential(pruned(Linear(6, 6), keeps_masks=keeps_masks))
+    stale = torch.optim.SGD(model.parameters())
+    saved = sparsify(pruned(Sequential(Linear(6, 6)))).state_dict()
+    load_sparsified(model, saved) if loads else sparsify(model)
+    model(torch.ones(6)).sum().backward()
+    with pytest.raises(RuntimeError, match="make the optimizer after"):
+        stale.step()
+    stale.add_param_group({"params": model[0].values})
+    stale.step()
+
+
+def test_a_dense_layer_can_go_on_training_beside_its_sparse_copy():
+    dense = pruned(Linear(6, 6))
+    optimizer, before = torch.optim.SGD(dense.parameters(), lr=1), dense.weight.detach().clone()
+    (dense(torch.ones(6)) + sparsify(dense)(torch.ones(6))).sum().backward()
+    optimizer.step()
+    assert_close(dense.weight, before - 1)

@@ -227,6 +227,35 @@ def test_quantized_bags_are_right(case):
         assert_close(small(*inputs), model(*inputs), rtol=0, atol=(max(lengths) + 2) * half_a_step)
 
 
+def test_a_quantized_collection_takes_strided_inputs():
+    from torch.ao.quantization import quantize_dynamic
+
+    tables = nn.EmbeddingBagCollection([HEIGHT, HEIGHT], [8, 4])
+    for weight in tables.parameters():
+        torch.nn.init.uniform_(weight, 1, 2)
+    small = quantize_dynamic(to_stock(tables), {torch.nn.EmbeddingBag}, dtype=torch.quint8)
+    offsets = torch.tensor([0, 2, 2, 5, 6]).repeat_interleave(2)
+    inputs = torch.randint(HEIGHT, (12,))[::2], offsets[::2], torch.rand(12)[::2]
+    assert_close(small(*inputs), tables(*inputs), rtol=0, atol=3 / 255)
+
+
+@pytest.mark.parametrize(
+    ("mode", "include_last_offset"), [("sum", True), ("mean", True), ("mean", False)]
+)
+def test_quantized_bags_take_a_matrix_of_ids(mode, include_last_offset):
+    from torch.ao.quantization import quantize_dynamic
+
+    bag = nn.EmbeddingBag(HEIGHT, 8, mode=mode, include_last_offset=include_last_offset)
+    torch.nn.init.uniform_(bag.weight, 1, 2)
+    stock = to_stock(torch.nn.Sequential(bag))
+    (small,) = quantize_dynamic(stock, {torch.nn.EmbeddingBag}, dtype=torch.quint8)
+    ids, weights = torch.randint(HEIGHT, (4, 6)), torch.rand(4, 6)
+    for view in (lambda x: x, lambda x: x.T, lambda x: x[:, ::2], lambda x: x[:, :1]):
+        inputs = view(ids), None, view(weights) if mode == "sum" else None
+        for given in (inputs, inputs[:1]):
+            assert_close(small(*given), bag(*given), rtol=0, atol=6 / 255)
+
+
 @pytest.mark.parametrize("bad", [HEIGHT, -1])
 def test_an_id_never_reads_the_next_table(bad):
     with pytest.raises((IndexError, RuntimeError)):

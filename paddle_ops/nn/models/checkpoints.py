@@ -1,7 +1,7 @@
 """Loads the checkpoint of a sparsified model into a model as its constructor builds it."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch.nn import Module
 from torch.nn.utils import prune
 
 from paddle_ops.nn.matrix_module import BUFFER_KEYS, MatrixModule
+from paddle_ops.nn.models.optimizers import refuse_stale_optimizers
 from paddle_ops.nn.models.pruned import is_plain_linear, with_bias_of
 from paddle_ops.nn.models.swap import check_model, swap
 from paddle_ops.nn.parameters import current, pruned_names
@@ -45,8 +46,10 @@ def _sparse_layer(dense: Module, state: Mapping[str, Any], prefix: str) -> Spars
     return with_bias_of(dense, layer)
 
 
-def _take_sparse_layers(model: Module, state: Mapping[str, Any], prefix: str) -> Any:
-    """Checks every pattern before it swaps any layer."""
+def _take_sparse_layers(
+    model: Module, state: Mapping[str, Any], names: Container[str], prefix: str
+) -> Any:
+    """Checks every pattern before it swaps any layer. `names` are all of the checkpoint's keys."""
     replacements: dict[Module, Module] = {}
     by_weight: dict[Any, SparseLinear] = {}
     for path, dense in _with_prefixes(model):
@@ -54,6 +57,13 @@ def _take_sparse_layers(model: Module, state: Mapping[str, Any], prefix: str) ->
             layer = replacements[dense] = _sparse_layer(dense, state, prefix + path)
             if layer.has_matrix_of(first := by_weight.setdefault(dense.weight, layer)):
                 layer.tie_to(first)
+    for path, dense in _with_prefixes(model):  # safetensors stores tied weights under one name.
+        is_stored = any(prefix + path + key in names for key in ("indptr", "weight", "weight_orig"))
+        if is_plain_linear(dense) and dense.weight in by_weight and not is_stored:
+            first = by_weight[dense.weight]
+            matrix = {key: getattr(first, key) for key in _MATRIX_KEYS}
+            replacements[dense] = _sparse_layer(dense, matrix, "").tie_to(first)
+    refuse_stale_optimizers(replacements)
     return swap(model, replacements)
 
 
@@ -94,7 +104,7 @@ def load_sparsified(
     check_model(model)
     if not isinstance(state_dict, Mapping):
         raise TypeError(f"state_dict must be a dict, got {type(state_dict).__name__}")
-    model = _take_sparse_layers(model, state_dict, "")
+    model = _take_sparse_layers(model, state_dict, state_dict, "")
     _take_masks(model, state_dict, "")
     model.load_state_dict(state_dict, strict=strict, assign=assign)
     _apply_masks(model)
@@ -166,7 +176,7 @@ def resize_for_checkpoint(model: Module, checkpoint: Any, *, prefix: str = "") -
     matrices = {path: x for path, x in resized.items() if isinstance(x, MatrixModule)}
     for path, matrix in matrices.items():
         matrix.checked_pattern(state, path)
-    model = _take_sparse_layers(model, state, prefix)
+    model = _take_sparse_layers(model, state, stored, prefix)
     for path, matrix in matrices.items():
         _load_matrix(matrix, state, path)
     if masked:

@@ -1,5 +1,6 @@
 """Turns the pruned linear layers of a model into sparse ones."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from itertools import chain
@@ -11,9 +12,13 @@ from torch.nn import Linear, Module
 from paddle_ops._core.checks import as_float
 from paddle_ops._core.modes import is_plain
 from paddle_ops.nn.models.direct_reads import layers_read_directly
+from paddle_ops.nn.models.optimizers import refuse_stale_optimizers
 from paddle_ops.nn.models.swap import check_model, swap
 from paddle_ops.nn.parameters import current, sources_of
 from paddle_ops.nn.sparse_linear import SparseLinear, dense_kind
+
+# With those that torch's pruning, norms and parametrizations give.
+_OWN_NAMES = r"(weight|bias)(_orig|_mask|_[guv])?|parametrizations(\..*)?"
 
 
 def is_plain_linear(layer: Module) -> bool:
@@ -23,6 +28,12 @@ def is_plain_linear(layer: Module) -> bool:
     source = type(layer).forward
     is_gpt2s = dense_kind(layer) == "Conv1D" and source.__module__ == "transformers.pytorch_utils"
     return source is Linear.forward or is_gpt2s
+
+
+def _has_other_state(layer: Module) -> bool:
+    """Whether a swap would lose a parameter, buffer or submodule that someone has added."""
+    named = chain(layer.named_parameters(), layer.named_buffers(), layer.named_children())
+    return any(not re.fullmatch(_OWN_NAMES, n) for n, _ in named)
 
 
 def with_bias_of(dense: Module, sparse: SparseLinear) -> SparseLinear:
@@ -94,6 +105,7 @@ def sparsify(model: Module, *, min_zeros: float = 0.7, exclude: Iterable[str] = 
         for name, layer in model.named_modules()
         if is_plain_linear(layer)
         and layer not in kept
+        and not _has_other_state(layer)
         and _is_sparse_enough(name, layer, min_zeros)
     }
     holders, replacements = _holders(model), dict[Module, Module]()
@@ -104,4 +116,5 @@ def sparsify(model: Module, *, min_zeros: float = 0.7, exclude: Iterable[str] = 
         ):
             for other in tied:
                 replacements[other] = sparse[other].tie_to(first)
+    refuse_stale_optimizers(replacements)
     return swap(model, replacements)

@@ -1,7 +1,8 @@
 """Embedding bags in stock operators, which `quantize_dynamic` gets right or leaves alone.
 
 It converts every module whose type is exactly `torch.nn.EmbeddingBag`, to one that sums whatever
-the mode was and knows no padding. So only plain sums have that type here.
+the mode was, knows no padding, and loses a row of a 2-D input under `include_last_offset`. So only
+plain sums have that type here.
 """
 
 from typing import Any
@@ -28,8 +29,13 @@ def _torch_bag(kind: type, weight: Parameter | None, **options: Any) -> Any:
     return bag
 
 
+def _contiguous(*tensors: Tensor | None) -> list[Tensor | None]:
+    """A quantized bag refuses strided ids, and misreads strided weights."""
+    return [None if x is None else x.contiguous() for x in tensors]
+
+
 class StockEmbeddingBag(Module):
-    """A mean, or a sum with padding, as a weighted sum by the layer `sums`."""
+    """A mean, or a sum that is not plain, as a weighted sum by the layer `sums`."""
 
     def __init__(self, weight: Parameter | None, mode: str, **options: Any) -> None:
         super().__init__()
@@ -70,7 +76,7 @@ class StockEmbeddingBag(Module):
             counts = ids != self.padding_idx
             weights = counts * self.one if weights is None else torch.where(counts, weights, 0.0)
             bounds = take(F.pad(counts.long().cumsum(0), (1, 0)), offsets)
-        out = self.sums(ids, offsets, weights)
+        out = self.sums(*_contiguous(ids, offsets, weights))
         return out / lengths_of(bounds).clamp(min=1)[:, None] if self.mode == "mean" else out
 
     def extra_repr(self) -> str:
@@ -80,7 +86,11 @@ class StockEmbeddingBag(Module):
 def _bag(weight: Parameter | None, mode: str, **options: Any) -> Module:
     if mode == "max" or options.get("max_norm") is not None or options.get("scale_grad_by_freq"):
         return _torch_bag(UnquantizedBag, weight, mode=mode, **options)
-    if mode == "sum" and options.get("padding_idx") is None:
+    if (
+        mode == "sum"
+        and options.get("padding_idx") is None
+        and not options.get("include_last_offset")
+    ):
         return _torch_bag(torch.nn.EmbeddingBag, weight, mode=mode, **options)
     return StockEmbeddingBag(weight, mode, **options)
 
@@ -122,7 +132,8 @@ class _Features(Module):
         if offsets is None:
             rows = self._rows(ids.index_select(1, self.chosen), self.chosen).T.flatten()
             weights = None if weights is None else weights.index_select(1, self.chosen).T.flatten()
-            pooled = self.bag(rows, torch.arange(rows.shape[0], device=ids.device), weights)
+            starts = torch.arange(rows.shape[0], device=ids.device)
+            pooled = self.bag(*_contiguous(rows, starts, weights))
             pooled = pooled.view(len(self.numbers), ids.shape[0], pooled.shape[1])
             return dict(zip(self.numbers, pooled.unbind()))
         # Other features' ids read row 0 and are dropped later, so that no size depends on data.
@@ -131,7 +142,7 @@ class _Features(Module):
         starts = take(offsets, torch.arange(count + 1, device=ids.device) * samples)
         features, _ = number_rows(starts, ids.shape[0])
         rows = torch.where(take(self.own, features), self._rows(ids, features), 0)
-        pooled = self.bag(rows, offsets[:-1], weights)
+        pooled = self.bag(*_contiguous(rows, offsets[:-1], weights))
         pooled = pooled.view(count, samples, pooled.shape[1])
         return {f: pooled[f] for f in self.numbers}
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paddle_ops._core.checks import check_integers
+from paddle_ops._core.checks import check_integers, check_shape
 
 
 def _is_array(x: Any) -> bool:
@@ -37,6 +37,10 @@ def index_tensor(name: str, indices: Any, dims: tuple[int, ...] = (1,)) -> Tenso
         if copy is None:
             raise IndexError(f"{name} holds {indices.max()}, which does not fit in int64")
         indices = copy
+    elif dims == (2,) and isinstance(indices, list | tuple) and len(indices) == 2:
+        first, second = (index_tensor(f"{name}[{i}]", indices[i]) for i in (0, 1))
+        check_shape(f"{name}[1]", second, first.shape)
+        indices = torch.stack([first, second])
     elif not isinstance(indices, Tensor):
         indices = torch.as_tensor(indices)
         indices = indices if indices.numel() else indices.long()

@@ -106,7 +106,8 @@ class SparseMatrix(Movable):
         edge_index = index_tensor("edge_index", edge_index, (2,))
         check_shape("edge_index", edge_index, (2, edge_index.shape[1]))
         counts: Any = num_nodes
-        is_pair = isinstance(counts, Sequence) or getattr(counts, "ndim", 0) > 0
+        is_number = isinstance(counts, int | torch.SymInt)  # A traced size has no attributes.
+        is_pair = not is_number and (isinstance(counts, Sequence) or getattr(counts, "ndim", 0) > 0)
         if is_pair and len(counts) != 2:
             raise ValueError(f"num_nodes is {counts}, expected an int or (sources, targets)")
         sources, targets = (

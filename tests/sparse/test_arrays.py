@@ -82,3 +82,21 @@ def test_from_dense_refuses_before_it_allocates(shape, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "nonzero", None)
     with pytest.raises(ValueError, match=r"limit.* 2147483647"):
         SparseMatrix.from_dense(torch.ones(1, 1).expand(shape))
+
+
+def test_sources_and_targets_as_a_pair():
+    sources, targets = torch.tensor([0, 1]), np.array([2, 2], "uint16")
+    m = SparseMatrix.from_edge_index((sources, targets), num_nodes=3)
+    assert m.to_dense()[2].tolist() == [1, 1, 0]
+    with pytest.raises(ValueError, match=r"edge_index\[1\] has shape \[1\], expected \[2\]"):
+        SparseMatrix.from_edge_index((sources, targets[:1]), num_nodes=3)
+
+
+def test_a_compiled_function_builds_a_graph_of_any_number_of_nodes():
+    def propagate(x, edge_index):
+        return SparseMatrix.from_edge_index(edge_index, num_nodes=x.shape[0]) @ x
+
+    compiled = torch.compile(propagate, fullgraph=True, dynamic=True, backend="eager")
+    for nodes in (5, 8):
+        x, edge_index = torch.randn(nodes, 3), torch.randint(nodes, (2, 4 * nodes))
+        assert torch.equal(compiled(x, edge_index), propagate(x, edge_index))

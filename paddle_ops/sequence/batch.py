@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from paddle_ops._core.checks import check_floats, check_like, check_tensor
-from paddle_ops.segments.checked import jagged_parts, offsets_for_kernels
+from paddle_ops._core.modes import is_plain
+from paddle_ops.segments.checked import check_offsets_form, jagged_parts, offsets_for_kernels
 from paddle_ops.segments.reduce import even_offsets
 
 
@@ -85,6 +86,17 @@ def check_movable(name: str, x: Tensor, least_dims: int) -> None:
         )
 
 
+def _refuse_batch_dimension(name: str, x: Tensor, offsets: Tensor) -> None:
+    """The kernel would refuse `[1, T, ...]` too, but blame the offsets."""
+    check_offsets_form(offsets)
+    is_readable = is_plain(offsets) and offsets.is_cpu
+    if is_readable and x.dim() > 1 and 1 < x.shape[1] == int(offsets[-1]):
+        raise ValueError(
+            f"{name} has shape {list(x.shape)}, expected {x.shape[1]} rows in dimension 0, since "
+            f"this operator only moves rows; pass {name}[0]"
+        )
+
+
 def pack_any(x: Tensor, offsets: Tensor | None, name: str = "x") -> Batch:
     """For operators that only move rows, which may have any dtype and shape."""
     rows = x
@@ -93,6 +105,8 @@ def pack_any(x: Tensor, offsets: Tensor | None, name: str = "x") -> Batch:
     check_movable(name, rows, 1)
     if offsets is None:  # With two dimensions, it is more likely that offsets were forgotten.
         return _dense(name, x, x.dim() >= 3)
+    if is_plain(rows) and rows.shape[0] == 1:
+        _refuse_batch_dimension(name, rows, offsets)
     return Batch(rows, offsets_for_kernels(offsets, rows.shape[0], rows.device), x)
 
 

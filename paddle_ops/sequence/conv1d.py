@@ -100,11 +100,16 @@ def make_steps(length: int, stride: Any, padding: Any, dilation: Any) -> Steps:
 
 
 def _with_edges(batch: Batch, rows: Tensor, steps: Steps, source: Any) -> tuple[Tensor, Tensor]:
-    """Each sequence between copies of its own rows. An empty one gets rows that nothing reads."""
+    """Each sequence between copies of its own rows. An empty one gets none.
+
+    To count the sequences that are not empty would wait for the GPU. So there is room for as many
+    as there can be, and the rows left over go to the end, where no window reaches.
+    """
     count, extra = batch.offsets.shape[0] - 1, steps.left + steps.right
     valid = checked_offsets(batch.offsets, rows.shape[0], "offsets", waits=False)
-    offsets = valid + even_offsets(count, extra, rows.device)
-    total = rows.shape[0] + count * extra
+    total = rows.shape[0] + torch.sym_min(count, rows.shape[0]) * extra
+    offsets = valid + (valid.diff(prepend=valid[:1]) > 0).cumsum(0) * extra
+    offsets = torch.cat([offsets[:-1], valid.new_full((1,), total)])
     ids, positions = (NumberRows(offsets, total, flag).apply() for flag in (False, True))
     lengths = valid.diff()[ids]
     index = valid[ids] + source(positions - steps.left, lengths.clamp(min=1))
@@ -115,6 +120,8 @@ def _result_cut(batch: Batch, given: Tensor | None, steps: Steps, total: Any) ->
     """The result's offsets, on the device of those that were given, and its number of rows."""
     if given is None and not batch.given.is_nested:
         count, length = batch.given.shape[0], steps.windows_in(batch.given.shape[1])
+        if total is not None and as_int("total", total) != count * length:
+            raise ValueError(f"total is {total}, expected {count * length}")
         return even_offsets(count, length, batch.rows.device), count * length
     offsets = WindowOffsets(
         batch.offsets if given is None else given,

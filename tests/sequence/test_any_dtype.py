@@ -95,5 +95,5 @@ def test_dimension_0_is_the_rows_even_if_there_is_one():
     x = torch.arange(6).view(1, 3, 2)
     assert torch.equal(ops.sequence_reverse(x, offsets_of([1])), x)
     assert torch.equal(ops.sequence_pad(x, offsets_of([1]))[0], x[None])
-    with pytest.raises(ValueError, match=r"offsets\[1\] is 3"):
+    with pytest.raises(ValueError, match="expected 3 rows in dimension 0"):
         ops.sequence_pad(x, offsets_of([3]))

@@ -215,3 +215,8 @@ def test_bad_arguments():
         nn.PackedConv1d(4, 3, 1, groups=2)
     with pytest.raises(ValueError, match=r"conv\.out_channels is 8, expected 4"):
         nn.RowConv.from_conv1d(torch.nn.Conv1d(4, 8, 1, groups=4))
+
+
+def test_a_wrong_total_for_a_dense_batch():
+    with pytest.raises(ValueError, match="total is 5, expected 6"):
+        packed_conv1d(exact(2, 5, 1), None, exact(1, 1, 3), total=5)

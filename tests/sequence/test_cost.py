@@ -46,3 +46,10 @@ def test_lengths_whose_sum_overflows_are_refused():
     for count in (2, 3, 4):  # Four wrap all the way round to zero.
         with pytest.raises(ValueError, match=rf"lengths\[1\] is {2**62}, .* total below 2\^63"):
             lengths_to_offsets(torch.tensor([2**62] * count))
+
+
+def test_empty_sequences_get_no_copies_of_their_edges():
+    layer = nn.PackedConv1d(1, 1, 301, padding="same", padding_mode="replicate")
+    x, offsets = torch.ones(1, 1), offsets_of([0] * 10_000 + [1, 0])
+    assert largest_allocation(lambda: layer(x, offsets)) <= 4 * offsets.nbytes
+    torch.testing.assert_close(layer(x, offsets)[0][0], layer.weight.sum() + layer.bias)

@@ -134,3 +134,25 @@ def test_bad_arguments():
         sequence_expand(x, offsets)
     with pytest.raises(ValueError, match="total is -1"):
         sequence_expand(x[:2], offsets, total=-1)
+
+
+@pytest.mark.parametrize("length", [3, 1000])
+def test_the_spread_of_large_numbers_is_not_their_rounding_error(length, device):
+    constant = torch.full((length,), 1e4 + 0.1)
+    x = torch.stack([constant, constant + torch.arange(length) % 2 / 512], 1).to(device)
+    x.requires_grad_()
+    spread = sequence_pool(x, offsets_of([length], device), reduce="std")[0]
+    torch.testing.assert_close(spread, x.double().std(0, correction=0).float(), atol=0, rtol=1e-4)
+    assert not torch.autograd.grad(spread[0], x)[0].any()
+
+
+@pytest.mark.parametrize("reduce", ["sum", "var", "logsumexp"])
+def test_a_pad_value_beyond_the_range_becomes_infinite(reduce, device):
+    x, offsets = torch.ones(1, device=device), offsets_of([0, 1], device)
+    assert sequence_pool(x, offsets, reduce=reduce, pad_value=-1e300)[0] == -torch.inf
+
+
+def test_picking_from_a_batch_with_a_leading_1_names_the_cause():
+    with pytest.raises(ValueError, match=r"expected 5 rows in dimension 0, .* pass x\[0\]"):
+        sequence_pool(exact(1, 5, 2), offsets_of([2, 3]), reduce="last")
+    assert sequence_pool(exact(1, 5, 2), offsets_of([1]), reduce="last").shape == (1, 5, 2)

@@ -8,17 +8,12 @@ import torch
 from torch import Tensor
 from torch_geometric import nn as gnn
 
+from paddle_ops.geometric.head_dots import head_dots
 from paddle_ops.geometric.layer import Accelerated, pair, promoted
 from paddle_ops.sparse.attention import additive_attention, sparse_attention
 from paddle_ops.sparse.matrix import SparseMatrix
 
 _SHARED = "in_channels out_channels heads concat dropout edge_dim bias"
-
-
-def _head_dots(x: Tensor, *vectors: Tensor) -> list[Tensor]:
-    """`(x * vector).sum(2)` for each vector `[1, H, C]`, from one pass over `x [nodes, H, C]`."""
-    dots = promoted(torch.bmm, torch.cat(vectors).transpose(0, 1), x.permute(1, 2, 0))
-    return [by_head.T for by_head in dots.unbind(1)]
 
 
 class _Attention(Accelerated):
@@ -79,14 +74,14 @@ class GATConv(_Attention, gnn.GATConv):
         is_shared = self.lin is not None
         value = self._heads(self.lin if is_shared else self.lin_src, sources)
         if is_shared and isinstance(x, Tensor):
-            by_source, by_target = _head_dots(value, self.att_src, self.att_dst)
+            by_source, by_target = head_dots(value, self.att_src, self.att_dst)
         else:
-            (by_source,) = _head_dots(value, self.att_src)
+            (by_source,) = head_dots(value, self.att_src)
             if targets is None:
                 by_target = by_source.new_zeros(self._shape(x, size)[0], self.heads)
             else:
                 projected = self._heads(self.lin if is_shared else self.lin_dst, targets)
-                (by_target,) = _head_dots(projected, self.att_dst)
+                (by_target,) = head_dots(projected, self.att_dst)
         attend = partial(additive_attention, negative_slope=self.negative_slope)
         heads = self._attended(
             attend, [by_target, by_source, value], edge_index, self.add_self_loops

@@ -8,16 +8,19 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from paddle_ops._core.library import entry
 from paddle_ops._core.modes import is_capturing, is_plain
 from paddle_ops._core.torch_private import assert_async, current_raw_stream, version_of
 from paddle_ops.segments.checked import checked_indices
 from paddle_ops.segments.convert import compressed
 from paddle_ops.segments.layout import Segments
-from paddle_ops.segments.plans import UNKNOWN, own
+from paddle_ops.segments.plans import UNKNOWN, own, own_with_transpose
 from paddle_ops.sparse.algebra import normalized
 
 Value = TypeVar("Value")
 Shape = tuple[int, int]  # Targets, then sources.
+
+_sort_edges, _degree_weights = entry("sort_edges"), entry("degree_weights")
 
 
 class Graph:
@@ -25,6 +28,8 @@ class Graph:
 
     def __init__(self, edges: Tensor, is_kept: bool) -> None:
         self.edges, self.is_kept = edges, is_kept
+        # Then single entries do the work of several operators, which a tracer or CUDA needs.
+        self._is_direct = is_kept and not reading_waits(edges)
         self._derived: dict[Hashable, Any] = {}
 
     def _once(self, key: Hashable, derive: Callable[[], Value]) -> Value:
@@ -45,8 +50,13 @@ class Graph:
             columns = torch.cat([columns, nodes])
         return compressed(rows, columns, shape)
 
-    def _owned(self, pattern: Segments) -> Segments:
-        return own(pattern, UNKNOWN) if self.is_kept else pattern
+    def _sorted_directly(
+        self, shape: Shape, targets: int, loops: bool, ordered: bool, trains: bool
+    ) -> Segments:
+        options = loops, ordered, trains
+        offsets, indices, order, transpose = _sort_edges(self.edges, targets, *shape, *options)
+        pattern = Segments(offsets, indices, order if ordered else None, shape[1])
+        return own_with_transpose(pattern, transpose) if trains else own(pattern, UNKNOWN)
 
     def pattern(self, shape: Shape, targets: int, *, loops: bool, ordered: bool) -> Segments:
         """The edges by their target, which stands in row `targets` of the edges.
@@ -55,26 +65,16 @@ class Graph:
         edges become slack: they keep their place in the values, but belong to no row.
         Only an `ordered` pattern can take values in the order of the edges.
         """
+        trains = torch.is_grad_enabled()  # Read here, since leaving inference mode turns it on.
 
         def derive() -> Segments:
+            if self._is_direct:
+                return self._sorted_directly(shape, targets, loops, ordered, trains)
             offsets, indices, order, minor, _ = self._sorted(shape, targets, loops)
-            return self._owned(Segments(offsets, indices, order if ordered else None, minor))
+            pattern = Segments(offsets, indices, order if ordered else None, minor)
+            return own(pattern, UNKNOWN) if self.is_kept else pattern
 
         return self._once((shape, targets, loops, ordered), derive)
-
-    def looped_without_slack(self, shape: Shape, targets: int) -> Segments:
-        """For attention. Where measuring the slack would wait, it becomes a spare last row."""
-
-        def derive() -> Segments:
-            offsets, indices, _, minor, _ = self._sorted(shape, targets, True)
-            assert indices is not None
-            if self.is_kept and not reading_waits(offsets):
-                indices = indices[: int(offsets[-1])]
-            else:
-                offsets = torch.cat([offsets, offsets.new_full((1,), indices.shape[0])])
-            return self._owned(Segments(offsets, indices, None, minor))
-
-        return self._once(("without slack", shape, targets), derive)
 
     def normalized(
         self, x: Tensor, weight: Tensor | None, targets: int, loops: bool, fill: float
@@ -84,13 +84,18 @@ class Graph:
         pattern = self.pattern((nodes, nodes), targets, loops=loops, ordered=weight is not None)
         if weight is None:
             key = "weights", nodes, targets, loops, x.dtype
-            return pattern, self._once(key, lambda: normalized(pattern, x.new_ones(pattern.nnz)))
+            return pattern, self._once(key, lambda: self._by_degrees(x, pattern))
         if loops:
             # A node's last self-loop gives the weight, and the others get no gradient.
             is_loop, last = self._once(("loops", nodes), lambda: self._last_loops(nodes))
             candidates = torch.cat([weight, weight.new_full((nodes,), fill)])
             weight = torch.cat([weight.masked_fill(is_loop, 0), candidates.index_select(0, last)])
         return pattern, normalized(pattern, weight)
+
+    def _by_degrees(self, like: Tensor, pattern: Segments) -> Tensor:
+        if self._is_direct and is_plain(like):
+            return _degree_weights(like, pattern.offsets, pattern.indices)
+        return normalized(pattern, like.new_ones(pattern.nnz))
 
     def _last_loops(self, nodes: int) -> tuple[Tensor, Tensor]:
         """Which edges are loops, and each node's last one, or else its place after the edges."""

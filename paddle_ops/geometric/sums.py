@@ -10,6 +10,7 @@ from torch_geometric.nn.conv.gcn_conv import gcn_norm
 
 from paddle_ops._core.autocast import cast_all
 from paddle_ops._core.checks import FLOATS
+from paddle_ops._core.modes import is_plain, needs_derivative
 from paddle_ops.geometric.layer import Accelerated, is_dense, pair, promoted
 from paddle_ops.segments.layout import POOLINGS, Segments
 from paddle_ops.sparse.attention import aggregate
@@ -148,7 +149,13 @@ class GraphConv(_Sums, gnn.GraphConv):
 
 class _Isomorphism(_Sums):
     def _combined(self, messages: Tensor, targets: Tensor | None) -> Tensor:
-        return self.nn(messages if targets is None else messages.addcmul(targets, 1 + self.eps))
+        if targets is None:
+            return self.nn(messages)
+        eps = self.eps
+        is_number = is_plain(eps) and eps.is_cpu and eps.numel() == 1 and not needs_derivative(eps)
+        if is_number and eps.dtype is messages.dtype:  # Saves backward a pass, or two if it is 0.
+            return self.nn(messages.add(targets, alpha=1 + eps.item()))
+        return self.nn(messages.addcmul(targets, 1 + eps))
 
 
 class GINConv(_Isomorphism, gnn.GINConv):

@@ -48,7 +48,7 @@ class _Plan:
         discard = partial(_plans.pop, id(pattern.indices))
         self.watchers = [weakref.ref(x, discard) for x in pattern if isinstance(x, Tensor)]
         self.identity, self.longest = _identity(pattern), longest
-        self.kept: Kept[tuple[Tensor, Tensor]] | None = None
+        self.kept: Kept[tuple[Tensor, Any]] | None = None
         self.transpose_longest, self.is_lent = UNKNOWN, False
 
     def transpose(self, pattern: Segments, width: int) -> Tensor | None:
@@ -62,7 +62,7 @@ class _Plan:
                 return None
             self.kept = Kept(like, lambda: _transpose_and_longest(pattern))
         transpose, longest = self.kept.get(like)
-        is_awaited = self.transpose_longest == UNKNOWN and not is_captured
+        is_awaited = self.transpose_longest == UNKNOWN and longest is not None and not is_captured
         if is_awaited and (like.is_cpu or self.kept.built.query()):
             self.transpose_longest = int(longest)
         return transpose
@@ -84,6 +84,13 @@ def own(pattern: Segments, longest: int | None = None) -> Segments:
         _plans[id(pattern.indices)] = _Plan(
             pattern, int(_longest(pattern.offsets)) if longest is None else longest
         )
+    return pattern
+
+
+def own_with_transpose(pattern: Segments, transpose: Tensor) -> Segments:
+    """For plain CPU tensors that were made together. The CPU needs no longest segments."""
+    plan = _plans[id(pattern.indices)] = _Plan(pattern, UNKNOWN)
+    plan.kept = Kept(transpose, lambda: (transpose, None))
     return pattern
 
 

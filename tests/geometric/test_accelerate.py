@@ -162,7 +162,8 @@ def counted(monkeypatch, owner, name):
 
 def test_patterns_follow_the_contents(graphs, given, device, monkeypatch):
     (x, edges), (stock, ours) = given, twins(stack(), device)
-    sorts = counted(monkeypatch, graphs, "compressed")
+    is_general = graphs.reading_waits(edges)
+    sorts = counted(monkeypatch, graphs, "compressed" if is_general else "_sort_edges")
     # With self-loops, which attention and the normalised sums share, and without.
     for graph in (edges, edges.clone(), edges.T.contiguous().T):
         assert_same(stock, ours, x, graph)

@@ -6,7 +6,7 @@ import paddle_ops as ops
 from paddle_ops import SparseMatrix
 from tests import reference as ref
 from tests.contract.case import BOTH, Row
-from tests.contract.sample import HEADS, OTHER_INPUTS, SIZE_ARGUMENTS
+from tests.contract.sample import ENTRY_CALLS, HEADS, OTHER_INPUTS, SIZE_ARGUMENTS
 
 PRODUCT = {"flops": lambda total, width: 2 * total * width, "lowered": True}
 HEAD_PRODUCT = {"flops": lambda total, width: 2 * total * HEADS * width, "lowered": True}
@@ -16,7 +16,25 @@ SIZED_BY_DATA = {"waits": True, "refuses": {"meta": "depends on the data"}}
 OTHER_INPUTS["pruned"] = lambda s: SparseMatrix.coo(*s.kept_cells, None, (s.height, s.width)).to(
     s.device
 )
-SIZE_ARGUMENTS |= {"left_minor", "right_minor", "product_minor"}
+SIZE_ARGUMENTS |= {"left_minor", "right_minor", "product_minor", "width"}
+
+
+def _edge_calls(s):
+    edges = torch.stack(s.coo.coordinates())
+    return [[edges, 0, *s.coo.shape, loops, not loops, True] for loops in (False, True)]
+
+
+def _head_operands():
+    return torch.ones(5, HEADS, 9), torch.ones(2, HEADS, 9)
+
+
+# Only the accelerated layers call these.
+ENTRY_CALLS.update(
+    sort_edges=_edge_calls,
+    degree_weights=lambda _: [[torch.ones(1), torch.tensor([0, 2, 3]), torch.arange(3).int() % 2]],
+    head_dots=lambda _: [list(_head_operands())],
+    head_dots_gradients=lambda _: [[torch.ones(2, 5, HEADS), *_head_operands()]],
+)
 
 
 def dense_of(rows, cols, values, height, width):

@@ -32,7 +32,7 @@ def check(job: Job) -> tuple[bool, str]:
     """Whether the routes agree, and a line with each one's distance from ours."""
     results, refusals = first_results(job)
     ours = _tensors(results.pop(OURS))
-    distances, remarks = {}, [f"{name} refuses" for name in refusals]
+    distances, remarks = {}, [f"{name} refuses ({why})" for name, why in refusals.items()]
     for name, result in results.items():
         read = job.readers.get(name, lambda result: result)
         if read is None:

@@ -9,6 +9,7 @@ from torch.nn import Parameter
 from paddle_ops._core.checks import as_int, choose
 from paddle_ops.nn.parameters import (
     Device,
+    check_computes_like,
     copy_parameter,
     optional_parameter,
     reset_to_zero,
@@ -26,6 +27,7 @@ def _parameters_of(conv: torch.nn.Conv1d) -> tuple[Tensor, Tensor | None, dict[s
     """Its weight and bias, and the arguments that give another layer the same kind."""
     if not isinstance(conv, torch.nn.Conv1d):
         raise TypeError(f"conv must be a torch.nn.Conv1d, got {type(conv).__name__}")
+    check_computes_like("conv", conv, torch.nn.Conv1d)
     weight, bias = weight_and_bias(conv)
     return weight, bias, {"bias": bias is not None, "device": weight.device, "dtype": weight.dtype}
 

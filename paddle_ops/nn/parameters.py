@@ -59,6 +59,20 @@ def current(layer: torch.nn.Module, name: str) -> Any:
     return None if tensor is None else tensor.detach().requires_grad_(is_trained)
 
 
+def computes_like(layer: torch.nn.Module, kind: type) -> bool:
+    """A subclass, such as a LoRA layer or a causal convolution, may compute something else."""
+    names = [name for name in ("forward", "_conv_forward") if hasattr(kind, name)]
+    return all(getattr(getattr(layer, n), "__func__", None) is getattr(kind, n) for n in names)
+
+
+def check_computes_like(name: str, layer: torch.nn.Module, kind: type) -> None:
+    if not computes_like(layer, kind):
+        raise TypeError(
+            f"{name} is a {type(layer).__name__} with its own forward, which a copy of its weights "
+            f"would leave out. Load its state dict into a {kind.__name__} that computes the same"
+        )
+
+
 def weight_and_bias(layer: torch.nn.Module) -> tuple[Tensor, Tensor | None]:
     return current(layer, "weight"), current(layer, "bias")
 

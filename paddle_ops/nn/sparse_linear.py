@@ -10,6 +10,7 @@ from paddle_ops._core.autocast import to_low_precision
 from paddle_ops._core.checks import check_floats, check_like, check_shape
 from paddle_ops.nn.matrix_module import BUFFER_KEYS, PATTERN_KEYS, MatrixModule
 from paddle_ops.nn.parameters import (
+    check_computes_like,
     copy_parameter,
     optional_parameter,
     pruned_names,
@@ -25,12 +26,16 @@ from paddle_ops.sparse.matrix import SparseMatrix, require_sparse, values_or_one
 __all__ = ["SparseLinear"]
 
 
-def dense_kind(layer: object) -> str | None:
-    """Either "Linear", or "Conv1D" for transformers' linear layer, whose weight is `[in, out]`."""
+def dense_class(layer: object) -> type | None:
+    """`Linear`, or transformers' linear layer `Conv1D`, whose weight is `[in, out]`, or None."""
     if isinstance(layer, torch.nn.Linear):
-        return "Linear"
-    names = [(kind.__module__, kind.__name__) for kind in type(layer).__mro__]
-    return "Conv1D" if ("transformers.pytorch_utils", "Conv1D") in names else None
+        return torch.nn.Linear
+    kinds = {(kind.__module__, kind.__name__): kind for kind in type(layer).__mro__}
+    return kinds.get(("transformers.pytorch_utils", "Conv1D"))
+
+
+def dense_kind(layer: object) -> str | None:
+    return getattr(dense_class(layer), "__name__", None)
 
 
 class SparseLinear(MatrixModule):
@@ -68,9 +73,10 @@ class SparseLinear(MatrixModule):
         >>> SparseLinear.from_linear(linear).weight.nnz
         4
         """
-        if (kind := dense_kind(linear)) is None:
+        if (dense := dense_class(linear)) is None:
             raise TypeError(f"linear must be a torch.nn.Linear, got {type(linear).__name__}")
-        weight, bias = weight_and_bias(linear)
+        check_computes_like("linear", linear, dense)
+        kind, (weight, bias) = dense.__name__, weight_and_bias(linear)
         matrix = SparseMatrix.from_dense(weight.detach().T if kind == "Conv1D" else weight.detach())
         layer = cls(matrix, bias is not None).train(linear.training)
         layer.stand_for(kind)

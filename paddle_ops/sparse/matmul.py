@@ -165,8 +165,7 @@ def matmul(
         values, dense = to_low_precision(values, dense)
     check_floats(name, dense, (1, 2, 3))
     offsets, sizes = pattern.offsets, dense.shape
-    if dense.get_device() != offsets.get_device():
-        check_device(name, dense, offsets.device)
+    check_device(name, dense, offsets.device)
     if values is not None and (
         values.dtype is not dense.dtype or (values.ndim == 2 and values.shape[1:] != sizes[1:-1])
     ):

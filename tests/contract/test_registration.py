@@ -7,6 +7,7 @@ import torch
 
 import paddle_ops
 from paddle_ops._core.operator import OPERATORS
+from paddle_ops.nn import models
 from tests.contract.case import Case
 from tests.contract.recording import Recorder, recorded_calls
 from tests.contract.table import BY_NAME, ROWS
@@ -16,7 +17,8 @@ pytestmark = pytest.mark.wiring
 
 def test_every_public_name_has_a_row():
     functions = {n for n in paddle_ops.__all__ if not inspect.ismodule(getattr(paddle_ops, n))}
-    public = functions - {"describe_build"} | set(paddle_ops.nn.__all__)
+    # Those that convert whole models are no operators, and tests/models covers them.
+    public = functions - {"describe_build", *models.__all__} | set(paddle_ops.nn.__all__)
     assert {name.partition("-")[0] for name in BY_NAME} == public
     assert len(BY_NAME) == len(ROWS)
 

@@ -187,3 +187,11 @@ def test_a_dense_layer_can_go_on_training_beside_its_sparse_copy():
     (dense(torch.ones(6)) + sparsify(dense)(torch.ones(6))).sum().backward()
     optimizer.step()
     assert_close(dense.weight, before - 1)
+
+
+def test_a_layer_that_starts_at_zero_can_still_train():
+    model = Sequential(Linear(3, 3), Linear(3, 3).requires_grad_(False), Linear(3, 3))
+    for layer in model[:2]:
+        torch.nn.init.zeros_(layer.weight)
+    prune.l1_unstructured(model[2], "weight", amount=1.0)
+    assert sparse_names(sparsify(model)) == ["1", "2"]

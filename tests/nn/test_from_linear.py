@@ -45,3 +45,21 @@ def test_the_source_does_not_change(wrap):
     torch.testing.assert_close(linear.state_dict(), before, rtol=0, atol=0)
     assert all(module.training for module in linear.modules())
     assert_near(layer(x), linear.eval()(x))
+
+
+@pytest.mark.parametrize(
+    ("convert", "base", "method"),
+    [
+        (nn.SparseLinear.from_linear, torch.nn.Linear, "forward"),
+        (nn.PackedConv1d.from_conv1d, torch.nn.Conv1d, "forward"),
+        (nn.SequenceConv.from_conv1d, torch.nn.Conv1d, "_conv_forward"),
+        (nn.RowConv.from_conv1d, torch.nn.Conv1d, "forward"),
+    ],
+)
+def test_a_layer_that_computes_something_else_is_refused(convert, base, method):
+    renamed, patched = type("Renamed", (base,), {})(1, 1, 1), base(1, 1, 1)
+    assert len(list(convert(renamed).parameters())) == 2
+    setattr(patched, method, lambda *arguments: None)
+    for layer in (type("Other", (base,), {method: lambda *arguments: None})(1, 1, 1), patched):
+        with pytest.raises(TypeError, match="with its own forward"):
+            convert(layer)

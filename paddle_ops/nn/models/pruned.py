@@ -7,27 +7,22 @@ from itertools import chain
 from typing import Any
 
 import torch
-from torch.nn import Linear, Module
+from torch.nn import Module
 
 from paddle_ops._core.checks import as_float
 from paddle_ops._core.modes import is_plain
 from paddle_ops.nn.models.direct_reads import layers_read_directly
 from paddle_ops.nn.models.optimizers import refuse_stale_optimizers
 from paddle_ops.nn.models.swap import check_model, swap
-from paddle_ops.nn.parameters import current, sources_of
-from paddle_ops.nn.sparse_linear import SparseLinear, dense_kind
+from paddle_ops.nn.parameters import computes_like, current, pruned_names, sources_of
+from paddle_ops.nn.sparse_linear import SparseLinear, dense_class
 
 # With those that torch's pruning, norms and parametrizations give.
 _OWN_NAMES = r"(weight|bias)(_orig|_mask|_[guv])?|parametrizations(\..*)?"
 
 
 def is_plain_linear(layer: Module) -> bool:
-    """Subclasses such as a LoRA layer compute something else, as may a patched `forward`."""
-    if "forward" in vars(layer):
-        return False
-    source = type(layer).forward
-    is_gpt2s = dense_kind(layer) == "Conv1D" and source.__module__ == "transformers.pytorch_utils"
-    return source is Linear.forward or is_gpt2s
+    return (dense := dense_class(layer)) is not None and computes_like(layer, dense)
 
 
 def _has_other_state(layer: Module) -> bool:
@@ -73,6 +68,10 @@ def _is_sparse_enough(name: str, layer: Module, min_zeros: float) -> bool:
         )
     weight = current(layer, "weight")
     zeros = weight.numel() - int(weight.count_nonzero())
+    if zeros == weight.numel() and weight.requires_grad and "weight" not in pruned_names(layer):
+        return (
+            False  # It starts at zero, like a new adapter, and needs entries to train.
+        )
     # Pruning rounds the number of zeros, which must not make `amount=min_zeros` fall short.
     return weight.numel() > 0 and zeros >= round(min_zeros * weight.numel())
 

@@ -23,12 +23,20 @@ Shape = tuple[int, int]  # Targets, then sources.
 _sort_edges, _degree_weights = entry("sort_edges"), entry("degree_weights")
 
 
+def _fit_for_training(make: Callable[[], Value]) -> Value:
+    """What is kept may serve a later call that trains."""
+    if not torch.is_inference_mode_enabled():
+        return make()
+    with torch.inference_mode(False):
+        return make()
+
+
 class Graph:
     """Edges and what is derived from them. No size depends on the data, so nothing waits."""
 
     def __init__(self, edges: Tensor, is_kept: bool) -> None:
         self.edges, self.is_kept = edges, is_kept
-        # Then single entries do the work of several operators, which a tracer or CUDA needs.
+        # Tracers and CUDA get the same patterns from the general operators.
         self._is_direct = is_kept and not reading_waits(edges)
         self._derived: dict[Hashable, Any] = {}
 
@@ -36,8 +44,7 @@ class Graph:
         if not self.is_kept:
             return derive()
         if key not in self._derived:
-            with torch.inference_mode(False):  # A later call may train.
-                self._derived[key] = derive()
+            self._derived[key] = _fit_for_training(derive)
         return self._derived[key]
 
     def _sorted(self, shape: Shape, targets: int, loops: bool) -> Segments:
@@ -166,8 +173,8 @@ class GraphStore:
         for graph, is_equal in zip(candidates, matches):
             if is_equal:
                 return graph
-        with torch.inference_mode(False):
-            graph = Graph(edges.clone(memory_format=torch.contiguous_format), is_kept=True)
+        copy = _fit_for_training(lambda: edges.clone(memory_format=torch.contiguous_format))
+        graph = Graph(copy, is_kept=True)
         # A new list, since another thread may be reading the old one.
         self._graphs = [(kept, weakref.ref(x)) for kept, x in [(form, graph), *alive]]
         return graph

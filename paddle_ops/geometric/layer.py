@@ -168,7 +168,7 @@ class Accelerated(MessagePassing):
 
     def _obstacle_in(self, x: Any, edge_index: Any, weight: Any, size: Any) -> str | None:
         sources, targets = pair(x)
-        for features in (sources,) if targets is None else (sources, targets):
+        for features in (sources,) if targets is None or targets is sources else (sources, targets):
             if not is_dense(features, 2, FLOATS, sources) or not (
                 features.is_cpu or features.is_cuda
             ):

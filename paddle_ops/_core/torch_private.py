@@ -189,3 +189,9 @@ def wrap_unscaling(wrap: Callable[[Any], Any]) -> None:
     """
     scaler: Any = torch.amp.GradScaler
     scaler._unscale_grads_ = wrap(scaler._unscale_grads_)
+
+
+def gradient_hooks(leaf: torch.Tensor) -> list[Any]:
+    """Those of `register_hook` and of `register_post_accumulate_grad_hook`."""
+    before, after = leaf._backward_hooks or {}, leaf._post_accumulate_grad_hooks or {}
+    return [*before.values(), *after.values()]

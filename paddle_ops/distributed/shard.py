@@ -29,6 +29,13 @@ def _refuse_to_export(*_: Any) -> NoReturn:
     )
 
 
+def _refuse_to_checkpoint(*_: Any) -> NoReturn:
+    raise TypeError(
+        "a sharded table's parameter holds only this rank's rows, and a checkpoint would take "
+        "them for the whole table: pass the model's state_dict() instead of its parameters"
+    )
+
+
 class Shard:
     """Says which rows a parameter holds, and which ranks hold the others."""
 
@@ -40,6 +47,14 @@ class Shard:
 
     def __deepcopy__(self, _: object) -> Shard:
         return self
+
+    def mark(self, part: Tensor) -> None:
+        """torch.distributed.checkpoint looks for the last two on each tensor that it is given."""
+        vars(part).update(
+            _shard=self,
+            __create_write_items__=_refuse_to_checkpoint,
+            __create_chunk_list__=_refuse_to_checkpoint,
+        )
 
     def router(self, device: torch.device) -> Router:
         if device not in self._routers:

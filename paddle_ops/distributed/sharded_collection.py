@@ -41,7 +41,7 @@ class ShardedCollection(EmbeddingBagCollection):
     def mark_parameters(self) -> None:
         """Optimizers, clipping and DistributedDataParallel know a part by this mark."""
         for name, shard in self.shards.items():
-            vars(getattr(self, name))["_shard"] = shard
+            shard.mark(getattr(self, name))
 
     # Each of the next three can put a new parameter in the place of a marked one.
     def _apply(self, *args: Any, **kwargs: Any) -> Any:

@@ -1,7 +1,8 @@
 """Many embedding tables behind one call."""
 
 import json
-from collections.abc import Iterable, Sequence
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby, pairwise
 from typing import Any
 
@@ -29,13 +30,24 @@ from paddle_ops.sparse.features import FeatureGroup, list_features
 from paddle_ops.sparse.lookup import pool_rows
 
 
+def _in_order(name: str, given: Any) -> list[Any]:
+    """A set has no order to number tables by, and a dict would give its keys."""
+    if not isinstance(given, Iterable) or isinstance(given, set | frozenset | Mapping):
+        raise TypeError(f"{name} must be a list, got {type(given).__name__}")
+    return list(given)
+
+
 def _sizes(name: str, given: Any) -> tuple[int, ...]:
-    if not isinstance(given, Iterable):
-        raise TypeError(f"{name} must be a list of ints, got {type(given).__name__}")
-    sizes = tuple(as_int(f"{name}[{i}]", size, least=0) for i, size in enumerate(given))
-    if not sizes:
+    listed = _in_order(name, given)
+    if not listed:
         raise ValueError(f"{name} is empty, expected at least one entry")
-    return sizes
+    return tuple(as_int(f"{name}[{i}]", size, least=0) for i, size in enumerate(listed))
+
+
+def check_keys(input: Any, count: int) -> None:
+    """Offsets alone cannot tell 4 features of 3 samples from 2 features of 6."""
+    if hasattr(input, "keys") and (keys := len(input.keys())) != count:
+        raise ValueError(f"input has {keys} keys, expected one for each of the {count} features")
 
 
 class EmbeddingBagCollection(torch.nn.Module):
@@ -119,6 +131,27 @@ class EmbeddingBagCollection(torch.nn.Module):
         super().__setstate__(state)
         self._lay_out()
 
+    def get_extra_state(self) -> Tensor:
+        """An empty tensor `[0, a checksum of the tables' sizes]`, for the state dict.
+
+        torch.distributed.checkpoint loads in place, and compares only shapes before it writes.
+        """
+        sizes = json.dumps([self.num_embeddings, self.embedding_dims])
+        return torch.empty(0, zlib.crc32(sizes.encode()), dtype=torch.int64, device="cpu")
+
+    def set_extra_state(self, state: Any) -> None:
+        if isinstance(state, Tensor) and state.shape != self.get_extra_state().shape:
+            raise ValueError(
+                "the checkpoint's tables differ in their sizes or their order from this "
+                f"collection's, which have the heights {list(self.num_embeddings)} and the widths "
+                f"{list(self.embedding_dims)}"
+            )
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        # torch would check this, or miss it, only after it has copied the tables.
+        self.set_extra_state(state_dict.setdefault(f"{prefix}_extra_state", self.get_extra_state()))
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
     def reset_parameters(self) -> None:
         for weight in self.parameters():
             prefer_huge_pages(weight)
@@ -148,7 +181,7 @@ class EmbeddingBagCollection(torch.nn.Module):
         >>> EmbeddingBagCollection.from_bags([torch.nn.EmbeddingBag(10, 4)], features=[0, 0])
         EmbeddingBagCollection([10], [4], mode='mean', features=[0, 0])
         """
-        bags = list(bags)
+        bags = _in_order("bags", bags)
         _check_bags(bags)
         first, (heights, widths) = bags[0], zip(*(bag.weight.shape for bag in bags))
         like = first.weight
@@ -185,6 +218,7 @@ class EmbeddingBagCollection(torch.nn.Module):
         if is_jagged or (not isinstance(input, Tensor) and hasattr(input, "offsets")):
             if offsets is not None:
                 raise ValueError("input has its own offsets, so offsets must be None")
+            check_keys(input, count)
             if isinstance(weights, Tensor) and weights.is_nested:
                 if not is_jagged or weights.shape != input.shape:
                     raise ValueError("jagged per_sample_weights must share the offsets of input")

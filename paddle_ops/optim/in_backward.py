@@ -4,6 +4,7 @@ A lookup's backward only hands over its terms. The update follows in a hook on t
 runs once all the table's uses are done: by then nothing reads the table, and a second use shows.
 """
 
+import functools
 import weakref
 from collections.abc import Iterator
 from typing import Any, NoReturn
@@ -15,11 +16,12 @@ from torch.nn import Module
 from paddle_ops._core.torch_private import (
     averaged_by_running_ddp,
     backward_pass_id,
+    gradient_hooks,
     is_accumulating,
     reconnect_hooks,
 )
 from paddle_ops.nn.collection import EmbeddingBagCollection
-from paddle_ops.optim.optimizer import Group, RowSparseOptimizer
+from paddle_ops.optim.optimizer import Group, RowSparseOptimizer, refuse_to_discard
 from paddle_ops.rows.gradients import gradient_terms
 from paddle_ops.rows.receivers import RECEIVERS, updated_in_backward
 from paddle_ops.rows.shards import is_dtensor
@@ -29,6 +31,17 @@ from paddle_ops.rows.update import Terms
 def _is_empty(grad: Tensor | None) -> bool:
     """`zero_grad(set_to_none=False)` leaves a sparse gradient without rows."""
     return grad is None or (grad.is_sparse and grad._nnz() == 0)
+
+
+def _check_hooks(name: str, param: Tensor) -> None:
+    for hook in gradient_hooks(param):
+        # Ours, here and for DistributedDataParallel, expect to find no gradient.
+        if not (getattr(hook, "__module__", None) or "").startswith("paddle_ops."):
+            raise RuntimeError(
+                f"{name} has the hook {getattr(hook, '__qualname__', hook)}, but a table that is "
+                "updated in the backward pass has no gradient to give it; remove the hook, or "
+                "train this table without update_in_backward"
+            )
 
 
 class _Table:
@@ -89,6 +102,7 @@ class _Table:
             if uses:
                 self.refuse("torch.autograd.grad asks for its gradient; remove the handle first")
             return
+        _check_hooks(self.name, self.param)  # Any that came after ours, and have yet to run.
         self.drop_if_skipped()
         is_first = self.used_options is None and self.waiting is None
         if not is_first or uses + (grad is not None) > 1 or (uses and terms is None):
@@ -198,6 +212,20 @@ def _detach_all(tables: list[_Table]) -> None:
         tables.pop().detach()
 
 
+@functools.cache
+def _watch_zero_grad() -> None:
+    """`Module.zero_grad` has no hook, and leaves no trace on a table that has no gradient."""
+    original = Module.zero_grad
+
+    @functools.wraps(original)
+    def zero_grad(self: Module, set_to_none: bool = True) -> None:
+        original(self, set_to_none)
+        if any(table.used_options is not None for table in list(RECEIVERS.values())):
+            refuse_to_discard(self.parameters())
+
+    Module.zero_grad = zero_grad  # type: ignore[method-assign]
+
+
 def _named_tables(module: Module) -> Iterator[tuple[str, Tensor]]:
     for prefix, layer in module.named_modules():
         is_bag = isinstance(layer, torch.nn.Embedding | torch.nn.EmbeddingBag)
@@ -253,4 +281,6 @@ def update_in_backward(
         if is_dtensor(param):
             raise NotImplementedError(f"{name} is a DTensor; shard tables with shard_tables")
         optimizer._check_supported(optimizer._find(param)[0], param)
+        _check_hooks(name, param)
+    _watch_zero_grad()
     return Handle([_Table(name, p, optimizer, scaler) for p, name in names.items()], optimizer)

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from copy import deepcopy
 from typing import Any, ClassVar
 
@@ -54,6 +54,19 @@ def _next_noise_key(seed: int, index: int, param: Tensor, state: State) -> int:
     numbers = seed, index, state["roundings"], *(g.rank() for g in splitting_groups(param))
     digest = hashlib.blake2b(" ".join(map(str, numbers)).encode(), digest_size=8)
     return int.from_bytes(digest.digest(), "little", signed=True)
+
+
+def refuse_to_discard(params: Iterable[Tensor]) -> None:
+    """Raises if the gradient that `zero_grad` should drop has already updated its table."""
+    tables = [RECEIVERS[id(param)] for param in params if id(param) in RECEIVERS]
+    updated = [table for table in tables if table.used_options is not None]
+    for table in updated:  # So that training can go on after the error.
+        table.start_step()
+    if updated:
+        updated[0].refuse(
+            "zero_grad() came between that pass and optimizer.step(), and cannot undo the update; "
+            "skip a batch before its backward pass, or remove the handle"
+        )
 
 
 class RowSparseOptimizer(Optimizer):
@@ -113,6 +126,12 @@ class RowSparseOptimizer(Optimizer):
 
     def _needs_kernel(self, group: Group, param: Tensor, grad: Tensor) -> bool:
         return (grad.is_sparse and not param.is_sparse) or _rounds_stochastically(group, param)
+
+    @torch._disable_dynamo
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
+        if RECEIVERS:
+            refuse_to_discard(param for group in self.param_groups for param in group["params"])
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates every parameter that has a gradient, or none if a sparse one is invalid."""

@@ -131,6 +131,35 @@ def test_one_ranks_rows_cannot_be_pickled_or_shared(ranks):
     ranks.run(pickle_parts)
 
 
+def checkpoint_parameters(rank, path):
+    tables = deepcopy(shard_tables(nn.EmbeddingBagCollection([30], 2))).double()
+    with pytest.raises(dcp.CheckpointException, match=r"pass the model's state_dict\(\)"):
+        dcp.save(dict(tables.named_parameters()), checkpoint_id=path)
+    dcp.save({"weight_2": tables.weight_2.detach()}, checkpoint_id=path)
+    with pytest.raises(dcp.CheckpointException, match=r"pass the model's state_dict\(\)"):
+        dcp.load(dict(tables.named_parameters()), checkpoint_id=path)
+
+
+def test_parameters_cannot_stand_in_for_the_state_dict(ranks, tmp_path):
+    ranks.run(checkpoint_parameters, tmp_path / "checkpoint")
+
+
+def load_other_heights(rank, path):
+    source = nn.EmbeddingBagCollection([20, 30, 25], 2)
+    tables = shard_tables(nn.EmbeddingBagCollection([30, 20, 25], 2))
+    before = tables.weight_2.clone()
+    with pytest.raises(ValueError, match="differ in their sizes or their order"):
+        tables.load_state_dict(source.state_dict())
+    dcp.save(shard_tables(source).state_dict(), checkpoint_id=path)
+    with pytest.raises(dcp.CheckpointException, match=r"Size mismatch .* for _extra_state"):
+        dcp.load(tables.state_dict(), checkpoint_id=path)
+    assert torch.equal(tables.weight_2, before)
+
+
+def test_a_checkpoint_of_other_heights_is_refused_and_changes_nothing(ranks, tmp_path):
+    ranks.run(load_other_heights, tmp_path / "checkpoint")
+
+
 def measure_save_and_load(rank, path):
     tables = shard_tables(nn.EmbeddingBagCollection([300_000], 16, device="meta"))
     optimizer = optim.Adagrad(tables.parameters())

@@ -7,6 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from paddle_ops import nn, optim
 from tests.nn.batches import ALIKE, MIXED, MODES, batch_for, by_torch, collection, wide
@@ -100,6 +102,11 @@ def test_bad_arguments():
     layer, bag = make([5, 5], 2), torch.nn.EmbeddingBag(3, 2)
     for call, error, match in [
         (lambda: make(5, 2), TypeError, "num_embeddings must be a list"),
+        (lambda: make({5, 3}, 2), TypeError, "num_embeddings must be a list, got set"),
+        (lambda: make({5: 3}, 2), TypeError, "num_embeddings must be a list, got dict"),
+        (lambda: make([5, 3], {4, 2}), TypeError, "embedding_dim must be a list, got set"),
+        (lambda: make([5, 3], 2, features=frozenset([1, 0])), TypeError, "features must be a list"),
+        (lambda: make.from_bags({bag}), TypeError, "bags must be a list, got set"),
         (lambda: make([], 2), ValueError, "num_embeddings is empty"),
         (lambda: make([5, -1], 2), ValueError, r"num_embeddings\[1\] is -1"),
         (lambda: make([5], [2, 2]), ValueError, "2 widths"),
@@ -156,10 +163,53 @@ def test_it_is_stored_and_built_without_memory():
     assert {k: x.shape for k, x in layer.state_dict().items()} == {
         "weight_16": (8, 16),
         "weight_3": (41, 3),
+        "_extra_state": (0, 920356579),
     }
     empty.to_empty(device="cpu").load_state_dict(layer.state_dict())
     for twin in (empty, copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))):
         assert torch.equal(twin(*batch), layer(*batch))
+
+
+@pytest.mark.wiring
+@pytest.mark.filterwarnings("ignore:torch.distributed is ")
+@pytest.mark.parametrize(
+    "sizes", [([5, 3, 2], [2, 2, 4]), ([8, 2], [2, 4]), ([2, 3, 5], [4, 2, 2])], ids=str
+)
+def test_a_checkpoint_of_other_tables_is_refused_and_changes_nothing(sizes, tmp_path):
+    model = torch.nn.Sequential(nn.EmbeddingBagCollection([3, 5, 2], [2, 2, 4]))
+    saved = torch.nn.Sequential(nn.EmbeddingBagCollection(*sizes)).state_dict()
+    before = copy.deepcopy(model.state_dict())
+    for options in ({}, {"strict": False}, {"assign": True}):
+        with pytest.raises(ValueError, match=r"have the heights \[3, 5, 2\]"):
+            model.load_state_dict(saved, **options)
+    dcp.save(saved, checkpoint_id=tmp_path)
+    with pytest.raises(dcp.CheckpointException, match=r"Size mismatch .* for 0\._extra_state"):
+        dcp.load(model.state_dict(), checkpoint_id=tmp_path)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.wiring
+@pytest.mark.parametrize("use_buffers", [False, True])
+def test_an_average_loads_into_a_collection_with_other_features(use_buffers):
+    layer = collection(MIXED)
+    average = AveragedModel(layer, multi_avg_fn=get_ema_multi_avg_fn(0.5), use_buffers=use_buffers)
+    for value in (1, 3):
+        layer.table(1).fill_(value)
+        average.update_parameters(layer)
+    for state in (average.module.state_dict(), dict(average.module.named_parameters())):
+        other = nn.EmbeddingBagCollection(**MIXED | {"features": [1]}, device="meta")
+        other.load_state_dict(state, assign=True)
+        assert other(torch.tensor([[39]])).tolist() == [[2, 2, 2]]
+
+
+@pytest.mark.wiring
+def test_keys_must_be_as_many_as_the_features():
+    ids, offsets = torch.arange(12) % 5, torch.arange(13)
+    keyed = SimpleNamespace(values=lambda: ids, offsets=lambda: offsets, keys=lambda: list("abcd"))
+    layer = nn.EmbeddingBagCollection([5] * 4, 2)
+    assert torch.equal(layer(keyed), layer(ids, offsets))
+    with pytest.raises(ValueError, match="4 keys, expected one for each of the 2 features"):
+        nn.EmbeddingBagCollection([5] * 2, 2)(keyed)
 
 
 @pytest.mark.skipif(not EMULATED, reason="only the emulator counts launches")

@@ -190,10 +190,58 @@ def test_a_second_update_raises_and_changes_nothing(second):
         loss.backward()
     if second != "reentrant lookup":  # That is two passes, of which the first has updated.
         assert_identical(snapshot(model, optimizer), before)
-    optimizer.zero_grad()
     optimizer.step()
+    optimizer.zero_grad()
     model(IDS).backward()
     assert not torch.equal(model.tables.weight_32, before[0]["tables.weight_32"])
+
+
+@wiring
+@pytest.mark.parametrize("register", ["register_hook", "register_post_accumulate_grad_hook"])
+@pytest.mark.parametrize("is_ours", [True, False])
+def test_a_hook_on_the_table_raises_and_changes_nothing(register, is_ours):
+    layer = collection(ALIKE) if is_ours else torch.nn.Embedding(30, 2, sparse=True)
+    (table,), calls = layer.parameters(), []
+    optimizer, before = optim.SGD([table], lr=1), table.clone()
+    with getattr(table, register)(calls.append), pytest.raises(RuntimeError, match="has the hook"):
+        optim.update_in_backward(layer, optimizer)
+    optim.update_in_backward(layer, optimizer)
+    with getattr(table, register)(calls.append), pytest.raises(RuntimeError, match="has the hook"):
+        layer(IDS).sum().backward()
+    assert torch.equal(table, before) and not calls
+    layer(IDS).sum().backward()
+    assert torch.equal(table[6], before[6] - 2)
+
+
+@wiring
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize("owner", ["optimizer", "model"])
+def test_zero_grad_raises_only_if_it_would_have_dropped_the_update(owner, set_to_none):
+    model = torch.nn.Sequential(collection(MIXED), torch.nn.Identity())
+    optimizer, batch = optim.Adam(model.parameters()), batch_for(model[0])
+    optim.update_in_backward(model[0], optimizer)
+    zero_grad = (model if owner == "model" else optimizer).zero_grad
+    model[0](*batch).sum().backward()
+    with pytest.raises(RuntimeError, match=r"weight_16 .* cannot undo the update"):
+        zero_grad(set_to_none)
+    for _ in range(2):
+        zero_grad(set_to_none)
+        model[0](*batch).sum().backward()
+        model[1].zero_grad()
+        optim.SGD(Model().parameters()).zero_grad()
+        optimizer.step()
+        zero_grad(set_to_none)
+    assert [state["step"] for state in optimizer.state.values()] == [3, 3]
+
+
+@wiring
+def test_under_a_scaler_zero_grad_drops_the_update():
+    model, optimizer, _ = attached(scaler=(scaler := torch.amp.GradScaler("cpu")))
+    before = snapshot(model, optimizer)
+    scaler.scale(model(IDS)).backward()
+    model.zero_grad()
+    optimizer.step()
+    assert_identical(snapshot(model, optimizer), before)
 
 
 @wiring

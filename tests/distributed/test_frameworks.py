@@ -33,7 +33,7 @@ def train_plainly(model, data):
         assert optim.clip_grad_norm_(model.parameters(), 0.5) > 0.5
         optimizer.step()
         optimizer.zero_grad()
-    return list(model.parameters())
+    return list(model.state_dict().values())
 
 
 @pytest.mark.skipif(

@@ -1,7 +1,10 @@
 """Converts patterns between coordinates and segments."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from paddle_ops._core.library import entry
 from paddle_ops._core.operator import Operator, SymInt, operator
@@ -59,3 +62,15 @@ def compressed(rows: Tensor, columns: Tensor, shape: tuple[int, int]) -> Segment
     """The pattern of checked int32 coordinates. It has no plan yet."""
     offsets, indices, order = Compress(rows, columns, shape[0]).apply()
     return Segments(offsets, indices, order, shape[1])
+
+
+def without_empty_rows(pattern: Segments) -> Segments:
+    """Renumbers the rows of a transpose that has far more of them than entries."""
+    many = 1 << 20
+    if not (pattern.transposed and statically_known_true(pattern.minor > many)):
+        return pattern
+    if not statically_known_true(pattern.minor > 4 * pattern.nnz):
+        return pattern
+    indices: Any = pattern.indices
+    ranks = torch.searchsorted(indices.sort().values, indices, out_int32=True)
+    return pattern._replace(indices=ranks, minor=pattern.nnz)

@@ -10,10 +10,11 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from paddle_ops._core.checks import MAX_SIZE, accumulator_dtype, check_device
 from paddle_ops._core.operator import Operator, operator
 from paddle_ops.segments.checked import checked_indices
-from paddle_ops.segments.convert import Coordinates, compressed
+from paddle_ops.segments.convert import Coordinates, compressed, without_empty_rows
 from paddle_ops.segments.group import GroupRows
 from paddle_ops.segments.layout import Segments
 from paddle_ops.segments.plans import own
+from paddle_ops.segments.reduce import segment_broadcast, segment_sum
 from paddle_ops.sparse.pattern import by_rows, checked_shape, offsets_of_sorted, unknown_count
 from paddle_ops.sparse.products import Sddmm, Spmm
 from paddle_ops.sparse.scatter import pool_groups
@@ -95,13 +96,20 @@ def with_self_loops(pattern: Segments, values: Tensor | None, fill: float) -> Pa
 def normalized(pattern: Segments, values: Tensor, is_symmetric: bool = True) -> Tensor:
     """The values over their row's sum, or over the roots of the sums of rows i and j."""
     wide = values.to(accumulator_dtype(values.dtype))
-    ones = wide.new_ones(pattern.shape[1], *wide.shape[1:], 1)
-    sums = Spmm(wide, ones, pattern=pattern).apply()
+    if is_symmetric:
+        ones = wide.new_ones(pattern.shape[1], *wide.shape[1:], 1)
+        sums = Spmm(wide, ones, pattern=pattern).apply()
+    else:  # Then nothing needs to grow with the number of columns.
+        pattern = without_empty_rows(pattern)
+        sums = segment_sum(wide, pattern)
     # Masked before the division too, which would give an empty row's gradient a NaN.
     is_zero = sums == 0
     scale = sums.masked_fill(is_zero, 1).pow(-0.5 if is_symmetric else -1)
     scale = scale.masked_fill(is_zero, 0)
-    factors = Sddmm(scale, scale if is_symmetric else ones, pattern=pattern).apply()
+    if is_symmetric:
+        factors = Sddmm(scale, scale, pattern=pattern).apply()
+    else:
+        factors = segment_broadcast(scale, pattern.nnz, pattern)
     return (wide * factors).to(values.dtype)
 
 

@@ -1,10 +1,6 @@
 """Operators whose result is a sparse matrix on a given pattern."""
 
-from typing import Any
-
-import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from paddle_ops._core.autocast import to_low_precision, to_widest
 from paddle_ops._core.checks import (
@@ -15,7 +11,7 @@ from paddle_ops._core.checks import (
     check_like,
     check_shape,
 )
-from paddle_ops.segments.layout import Segments
+from paddle_ops.segments.convert import without_empty_rows
 from paddle_ops.segments.reduce import SegmentExpand
 from paddle_ops.segments.softmax import SegmentSoftmax
 from paddle_ops.sparse.matmul import inner_size_error
@@ -103,18 +99,6 @@ def sampled_add(u: Tensor, v: Tensor, pattern: SparseMatrix | Tensor) -> SparseM
     return SparseMatrix(layout, sums.apply())
 
 
-def _without_empty_rows(pattern: Segments) -> Segments:
-    """Renumbers the rows of a transpose that has far more of them than entries."""
-    many = 1 << 20
-    if not (pattern.transposed and statically_known_true(pattern.minor > many)):
-        return pattern
-    if not statically_known_true(pattern.minor > 4 * pattern.nnz):
-        return pattern
-    indices: Any = pattern.indices
-    ranks = torch.searchsorted(indices.sort().values, indices, out_int32=True)
-    return pattern._replace(indices=ranks, minor=pattern.nnz)
-
-
 def sparse_softmax(m: SparseMatrix | Tensor, dim: int = -1) -> SparseMatrix:
     """Normalises the stored entries of each row (`dim=-1` or 1) or column (`dim=0` or -2).
 
@@ -128,5 +112,5 @@ def sparse_softmax(m: SparseMatrix | Tensor, dim: int = -1) -> SparseMatrix:
     if as_int("dim", dim) not in (-2, -1, 0, 1):
         raise ValueError(f"dim is {dim}, expected -2, -1, 0 or 1")
     segments = matrix.pattern if dim % 2 else matrix.pattern.t()
-    softmax = SegmentSoftmax(values_or_ones(matrix), _without_empty_rows(segments))
+    softmax = SegmentSoftmax(values_or_ones(matrix), without_empty_rows(segments))
     return SparseMatrix(matrix.pattern, softmax.apply())

@@ -73,6 +73,14 @@ def test_a_softmax_over_columns_takes_memory_for_the_entries_alone(device):
     assert ops.sparse_softmax(matrix, dim=0).values.tolist() == [0.5, 0.5, 1]
 
 
+@pytest.mark.parametrize(("kind", "values"), [("rows", [1, 0.5, 0.5]), ("columns", [0.5, 0.5, 1])])
+def test_normalizing_takes_memory_for_the_entries_alone(kind, values, device):
+    rows, columns = torch.tensor([[0, 1, 1], [5, 5, 2 * 10**8 - 1]], device=device)
+    matrix = SparseMatrix.coo(rows, columns, torch.ones(3, device=device), (2, 2 * 10**8))
+    assert peak_bytes(lambda: matrix.normalized(kind), device) < 2**20
+    assert matrix.normalized(kind).values.tolist() == values
+
+
 class _Mallinfo(ctypes.Structure):
     _fields_ = (("counters", ctypes.c_size_t * 10),)
 

@@ -11,6 +11,10 @@ from paddle_ops.geometric import accelerate, coverage  # noqa: E402
 
 WIDTH = 6
 
+# torch_geometric writes a class's `propagate` for the first layer that it sees. After one with
+# another `aggr`, later layers would refuse sparse adjacency matrices.
+gnn.SAGEConv(1, 1), gnn.GraphConv(1, 1), gnn.GINConv(torch.nn.Identity())
+
 
 def linear():
     return torch.nn.Linear(WIDTH, 4)

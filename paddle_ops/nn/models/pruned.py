@@ -69,9 +69,7 @@ def _is_sparse_enough(name: str, layer: Module, min_zeros: float) -> bool:
     weight = current(layer, "weight")
     zeros = weight.numel() - int(weight.count_nonzero())
     if zeros == weight.numel() and weight.requires_grad and "weight" not in pruned_names(layer):
-        return (
-            False  # It starts at zero, like a new adapter, and needs entries to train.
-        )
+        return False  # It starts at zero, like a new adapter, and needs entries to train.
     # Pruning rounds the number of zeros, which must not make `amount=min_zeros` fall short.
     return weight.numel() > 0 and zeros >= round(min_zeros * weight.numel())
 

@@ -137,7 +137,7 @@ ROWS = [
     Row("SparseMatrix-normalized",
         lambda values, coo: positive(coo.with_values(values)).normalized("columns").values,
         lambda values, ids, height: over_column_sums(values.abs() + 1, ids, height),
-        flops=lambda total: 4 * total, rounds=True),
+        rounds=True),
     Row("SparseMatrix-add",
         lambda values, coo: (coo.with_values(values) * 2 + coo).to_dense(),
         lambda values, shuffled, ids, count, height:

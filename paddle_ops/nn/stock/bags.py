@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module, Parameter
 
-from paddle_ops.nn.collection import EmbeddingBagCollection
+from paddle_ops.nn.collection import EmbeddingBagCollection, check_keys
 from paddle_ops.nn.parameters import as_parameter
 from paddle_ops.nn.stock.segments import lengths_of, number_rows, take
 from paddle_ops.segments.checked import jagged_parts
@@ -159,6 +159,7 @@ class StockEmbeddingBagCollection(Module):
     ) -> Tensor:
         weights, count = per_sample_weights, len(self.features)
         if not isinstance(input, Tensor) or input.is_nested:
+            check_keys(input, count)
             input, offsets = input.values(), input.offsets()
             weights = weights.values() if weights is not None and weights.is_nested else weights
         if offsets is None and input.shape[1:] != (count,):

@@ -34,7 +34,7 @@ OTHER_INPUTS.update(
 )
 SIZE_ARGUMENTS.add("rows")
 if EMULATED:  # CUDA allocates these rows before a kernel can compare them with the offsets.
-    SIZE_ARGUMENTS.add("total")
+    SIZE_ARGUMENTS.update(("total", "entries"))
 HARMLESS_INTEGERS.add("repeated")
 
 

@@ -1,5 +1,6 @@
 """Casts operands as torch.autocast does for torch's own operators."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -42,3 +43,14 @@ def to_widest(a: Tensor, b: Tensor) -> list[Tensor]:
     """For the two sides of a sum. float16 and bfloat16 meet in float32."""
     both_cast = _is_cast(a) and _is_cast(b)
     return cast_all(torch.promote_types(a.dtype, b.dtype), a, b) if both_cast else [a, b]
+
+
+def promoted(function: Callable[..., Tensor], *operands: Tensor) -> Tensor:
+    """Calls `function` in the dtype that elementwise code would arrive at."""
+    dtype = operands[0].dtype
+    for x in operands[1:]:
+        dtype = torch.promote_types(dtype, x.dtype)
+    if not is_any_autocast_enabled():
+        return function(*cast_all(dtype, *operands))
+    with torch.autocast(operands[0].device.type, enabled=False):
+        return function(*cast_all(dtype, *operands))

@@ -9,7 +9,9 @@ from torch import Tensor
 import paddle_ops as po
 from paddle_ops.check import plain
 from paddle_ops.check.case import TOLERANCES, Case, Route
-from paddle_ops.check.sample import HEADS, Sample
+from paddle_ops.check.sample import HEADS, HEIGHT, Sample
+from paddle_ops.sparse.attention.head_dots import head_dots
+from paddle_ops.sparse.edge_lists import Graph
 
 DROPOUT = 0.5
 
@@ -66,6 +68,24 @@ def _by_value(s: Sample, out: Tensor) -> Tensor:
     return torch.autograd.grad(out, s.head_messages, upstream, create_graph=True)[0]
 
 
+def _edges(s: Sample) -> Tensor:
+    return torch.stack([s.ids + s.positions, s.rows]) % HEIGHT
+
+
+def _smoothed(s: Sample) -> Tensor:
+    """What an accelerated GCNConv does with a new graph."""
+    pattern, weights = Graph(_edges(s), is_kept=True).normalized(s.table, None, 1, False, 1.0)
+    return po.SparseMatrix(pattern, weights) @ s.table
+
+
+def _plainly_smoothed(s: Sample) -> Tensor:
+    sources, targets = _edges(s)
+    ones = s.table.new_ones(s.total)
+    counts = s.table.new_zeros(HEIGHT, HEIGHT).index_put((targets, sources), ones, accumulate=True)
+    scale = counts.sum(1).rsqrt().nan_to_num(posinf=0)
+    return (scale[:, None] * counts * scale) @ s.table
+
+
 # fmt: off
 CASES = [
     _attention("sparse_attention",
@@ -91,5 +111,9 @@ CASES = [
     Case("aggregate add, max",
          lambda s: po.aggregate(s.pattern, s.table, s.x, reduce="max"),
          lambda s: plain.pool(s, s.table[s.ids] + s.x, "max")),
+    Case("geometric.accelerate, a GCN's product", _smoothed, _plainly_smoothed),
+    Case("geometric.accelerate, a GAT's scores",
+         lambda s: head_dots(s.head_table, s.head_weight[None])[0],
+         lambda s: (s.head_table * s.head_weight).sum(2)),
 ]
 # fmt: on

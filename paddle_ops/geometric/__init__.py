@@ -6,8 +6,8 @@ import torch
 from torch_geometric.nn import MessagePassing
 
 from paddle_ops.geometric import attention, sums
-from paddle_ops.geometric.graphs import GraphStore
 from paddle_ops.geometric.layer import Accelerated
+from paddle_ops.sparse.edge_lists import GraphStore
 
 __all__ = ["accelerate", "coverage"]
 

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch_geometric import nn as gnn
 
-from paddle_ops.geometric.head_dots import head_dots
-from paddle_ops.geometric.layer import Accelerated, pair, promoted
+from paddle_ops._core.autocast import promoted
+from paddle_ops.geometric.layer import Accelerated, pair
 from paddle_ops.sparse.attention import additive_attention, sparse_attention
+from paddle_ops.sparse.attention.head_dots import head_dots
 from paddle_ops.sparse.matrix import SparseMatrix
 
 _SHARED = "in_channels out_channels heads concat dropout edge_dim bias"

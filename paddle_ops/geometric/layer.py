@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,10 +11,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn.modules import module as torch_module
 from torch_geometric.nn import MessagePassing, aggr
 
-from paddle_ops._core.autocast import cast_all
 from paddle_ops._core.checks import FLOATS, INTEGERS, MAX_SIZE
-from paddle_ops._core.torch_private import is_any_autocast_enabled
-from paddle_ops.geometric.graphs import Graph, GraphStore, Shape
+from paddle_ops.sparse.edge_lists import Graph, GraphStore, Shape
 
 _REDUCTIONS = {
     aggr.SumAggregation: "sum",
@@ -45,17 +42,6 @@ def is_dense(x: Any, dims: int, dtypes: tuple[torch.dtype, ...], like: Any) -> b
         and (x.dim(), x.device) == (dims, like.device)
         and x.dtype in dtypes
     )
-
-
-def promoted(function: Callable[..., Tensor], *operands: Tensor) -> Tensor:
-    """Calls `function` in the dtype that torch_geometric's elementwise code would arrive at."""
-    dtype = operands[0].dtype
-    for x in operands[1:]:
-        dtype = torch.promote_types(dtype, x.dtype)
-    if not is_any_autocast_enabled():
-        return function(*cast_all(dtype, *operands))
-    with torch.autocast(operands[0].device.type, enabled=False):
-        return function(*cast_all(dtype, *operands))
 
 
 class _State:

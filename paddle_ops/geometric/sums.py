@@ -8,10 +8,10 @@ from torch import Tensor
 from torch_geometric import nn as gnn
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 
-from paddle_ops._core.autocast import cast_all
+from paddle_ops._core.autocast import cast_all, promoted
 from paddle_ops._core.checks import FLOATS
 from paddle_ops._core.modes import is_plain, needs_derivative
-from paddle_ops.geometric.layer import Accelerated, is_dense, pair, promoted
+from paddle_ops.geometric.layer import Accelerated, is_dense, pair
 from paddle_ops.segments.layout import POOLINGS, Segments
 from paddle_ops.sparse.attention import aggregate
 from paddle_ops.sparse.matrix import SparseMatrix

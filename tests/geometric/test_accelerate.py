@@ -147,7 +147,7 @@ def test_torchscript_gets_the_stock_layer(given, device):
 
 @pytest.fixture(params=["as it is", "as on CUDA"])
 def graphs(request, monkeypatch):
-    from paddle_ops.geometric import graphs
+    from paddle_ops.sparse import edge_lists as graphs
 
     if request.param == "as on CUDA":
         monkeypatch.setattr(graphs, "reading_waits", lambda x: True)

@@ -13,8 +13,8 @@ pytestmark = pytest.mark.wiring
 @pytest.mark.parametrize("ordered", [False, True])
 @pytest.mark.parametrize("targets", [0, 1])
 def test_one_entry_sorts_as_the_operators_do(shape, loops, ordered, targets):
-    from paddle_ops.geometric.graphs import Graph
     from paddle_ops.segments.plans import kept_transpose, transpose_of
+    from paddle_ops.sparse.edge_lists import Graph
 
     sizes = shape[::-1] if targets else shape
     edges = torch.stack([torch.randint(size, (10 * shape[0],)) for size in sizes])

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from paddle_ops._core.autocast import promoted
 from paddle_ops._core.library import entry
 from paddle_ops._core.modes import is_last_derivative, is_plain
 from paddle_ops._core.torch_private import has_dual_level
-from paddle_ops.geometric.layer import promoted
 
 _head_dots, _head_dots_gradients = entry("head_dots"), entry("head_dots_gradients")
 

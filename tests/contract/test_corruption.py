@@ -150,8 +150,8 @@ def steers_accesses(name, args, position):
         return False  # It declines these.
     if given.get("transpose") is not None and argument.name in ("offsets", "indices", "order"):
         return False
-    by_offsets_alone = ("segment_softmax", "segment_reduce", "row_lengths")
-    is_unread = name in by_offsets_alone and argument.name == "indices"
+    only_cuts = name in ("segment_softmax", "segment_reduce", "segment_expand", "row_lengths")
+    is_unread = only_cuts and given.get("added") is None and argument.name == "indices"
     return name != "reads_transpose" and not (is_unread and not given["transposed"])
 
 

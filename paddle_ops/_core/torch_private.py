@@ -42,6 +42,11 @@ def has_dual_level() -> bool:
     return forward_ad._current_level >= 0
 
 
+def is_exporting() -> bool:
+    """In torch 2.11, Dynamo takes `torch.compiler.is_exporting()` for true under compile too."""
+    return torch.compiler._is_exporting_flag
+
+
 def is_batched(x: torch.Tensor) -> bool:
     levels = _functorch.get_interpreter_stack() if are_transforms_active() else ()
     is_vmapped = levels and any(level.key() == _functorch.TransformType.Vmap for level in levels)

@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_exporting
 
 from paddle_ops._core.autocast import to_low_precision
 from paddle_ops._core.checks import check_floats, check_like, check_shape
+from paddle_ops._core.torch_private import is_exporting
 from paddle_ops.nn.matrix_module import BUFFER_KEYS, PATTERN_KEYS, MatrixModule
 from paddle_ops.nn.parameters import (
     check_computes_like,

@@ -33,7 +33,7 @@ _pattern, _bag, _bag_max = entry("bag_pattern"), entry("embedding_bag"), entry("
 
 
 def _bag_count(ids: Tensor, offsets: Tensor | None, includes_last: bool) -> int:
-    return ids.shape[0] if offsets is None else offsets.shape[0] - includes_last
+    return ids.shape[0] if offsets is None else offsets.shape[0] - int(includes_last)
 
 
 @operator("bag_pattern", results=3)
